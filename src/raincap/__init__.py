@@ -1,0 +1,1 @@
+"""Says what is in a photo taken in heavy rain."""

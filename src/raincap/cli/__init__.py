@@ -1,0 +1,29 @@
+"""The `raincap` command. Its modules import torch only once a command runs, so `--help` is instant."""
+
+import logging
+import sys
+
+import typer
+
+from raincap.errors import RaincapError, UsageError
+
+app = typer.Typer(
+    help="Say what is in a photo taken in heavy rain.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.callback()
+def _start() -> None:
+    logging.basicConfig(format="raincap: %(message)s")
+
+
+def main() -> None:
+    """Exit 0 when all is done, 1 when some input failed, 2 on wrong usage."""
+    try:
+        app(prog_name="raincap")
+    except (RaincapError, OSError) as error:
+        print(f"raincap: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

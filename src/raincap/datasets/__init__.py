@@ -1,0 +1,1 @@
+"""Captioned sets, and rainy and clean pairs."""

@@ -1,0 +1,1 @@
+"""Caption metrics and the comparison of methods."""

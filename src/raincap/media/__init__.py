@@ -1,0 +1,1 @@
+"""Images in, caption formats out."""

@@ -1,0 +1,1 @@
+"""The restorer, the captioning backbones and the model folder."""

@@ -1,0 +1,1 @@
+"""The heavy-rain model: its equation, streaks, depth, camera effects and presets."""
