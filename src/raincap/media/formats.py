@@ -1,0 +1,31 @@
+"""The image formats that raincap reads, and how to know them by suffix or by their first bytes."""
+
+import re
+
+# Pillow reads many more, some by running other programs (EPS runs Ghostscript). JPEG covers MPO.
+PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM")
+
+SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".tif", ".tiff", ".bmp", ".gif"}
+    | {".avif", ".heic", ".heif", ".hif", ".ppm", ".pgm", ".pbm", ".pnm"}
+)
+
+HEADER_BYTES = 64
+
+# Strict enough that text which begins "BM" or "P1" is not taken for an image.
+_SIGNATURES = {
+    "JPEG": rb"\xff\xd8\xff",
+    "PNG": rb"\x89PNG\r\n\x1a\n",
+    "WEBP": rb"RIFF....WEBP",
+    "TIFF": rb"II[*+]\x00|MM\x00[*+]",
+    "BMP": rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\x00\x00\x00",
+    "GIF": rb"GIF8[79]a",
+    "AVIF": rb"....ftyp(avi[fs]|m[is]f1(....){1,6}avi[fs])",
+    "HEIC": rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)",
+    "PPM": rb"P[1-6]\r?\n#|P[1-6]\s+\d+\s+\d+\s",
+}
+
+
+def identify(header: bytes) -> str | None:
+    """Name the format of a file that begins with `header`, if it is one of ours."""
+    return next((name for name, start in _SIGNATURES.items() if re.match(start, header, re.DOTALL)), None)

@@ -1,0 +1,275 @@
+"""The one door for photos: whatever comes in leaves as upright 8-bit sRGB."""
+
+import io
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+
+from raincap.errors import ImageError, RaincapError, import_extra
+from raincap.media.formats import HEADER_BYTES, PILLOW_FORMATS, identify
+from raincap.storage import atomic_path
+
+
+class SupportsArray(Protocol):
+    def __array__(self) -> NDArray[Any]: ...
+
+
+ImageSource: TypeAlias = (
+    str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | Image.Image | SupportsArray
+)
+
+MAX_PIXELS = 120_000_000
+
+_FLOAT_SLACK = 0.01  # Rounding and resampling leave floats a little outside 0..1.
+_CHANNELS = (1, 3, 4)
+_UPRIGHT = {  # By EXIF orientation.
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def load_image(source: ImageSource) -> Image.Image:
+    """Return a new, fully decoded, upright 8-bit RGB image with no metadata.
+
+    An array is H×W, H×W×C or C×H×W with 1, 3 or 4 channels. Its type gives its range: 0..1 for
+    floats and bool, 0..65535 for uint16, and 0..255 for every other integer type.
+    """
+    try:
+        with _quiet_pillow():
+            return _load(source)
+    except RaincapError as error:
+        raise ImageError(f"{_describe(source)}: {error}") from error
+    except Image.DecompressionBombError as error:
+        limit = min(MAX_PIXELS, 2 * (Image.MAX_IMAGE_PIXELS or MAX_PIXELS))
+        raise ImageError(f"{_describe(source)}: {_too_large(limit)}") from error
+    except MemoryError as error:
+        raise ImageError(f"{_describe(source)}: not enough memory to decode it") from error
+    except Exception as error:  # Decoders meet damaged data with almost every exception type.
+        cause = getattr(error, "strerror", None) or f"damaged or cut off ({str(error).strip()})"
+        raise ImageError(f"{_describe(source)}: {cause}") from error
+
+
+def to_float(image: Image.Image) -> NDArray[np.float32]:
+    """Return H×W×3 values in 0..1."""
+    array = np.array(image if image.mode == "RGB" else load_image(image), dtype=np.float32)
+    array /= 255
+    return array
+
+
+def from_float(array: NDArray[Any]) -> Image.Image:
+    """Clip to 0..1 and round to 8 bits. H×W and H×W×1 give grey, H×W×3 gives RGB."""
+    return Image.fromarray(_to_bytes(array[..., 0] if array.shape[2:] == (1,) else array, 1))
+
+
+def save_png(image: Image.Image, path: Path) -> None:
+    with atomic_path(Path(path)) as partial:
+        image.save(partial, format="PNG", compress_level=1)
+
+
+def _describe(source: object) -> str:
+    if isinstance(source, str | os.PathLike):
+        return os.fsdecode(source)
+    name = getattr(source, "filename", None) or getattr(source, "name", None)
+    return name if isinstance(name, str) else f"<{type(source).__name__}>"
+
+
+def _load(source: Any) -> Image.Image:
+    if isinstance(source, Image.Image):
+        return _normalise(source)
+    if isinstance(source, str | os.PathLike):
+        with _open_path(source) as file:
+            return _decode(file)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _decode(io.BytesIO(source))
+    if isinstance(source, io.TextIOBase):
+        raise ImageError("the file is open as text; open it with mode 'rb'")
+    if hasattr(source, "read"):
+        return _decode(io.BytesIO(source.read()))
+    if hasattr(source, "__array__"):
+        return _normalise(_from_array(source))
+    raise ImageError("expected a path, bytes, a binary file, a PIL image or an array")
+
+
+def _open_path(source: str | os.PathLike[str]) -> IO[bytes]:
+    path = Path(os.fsdecode(source))
+    if path.is_dir():
+        raise ImageError("is a folder, not an image")
+    if not path.exists():
+        is_url = str(path).startswith(("http:", "https:"))
+        raise ImageError("URLs are not fetched; download the photo first" if is_url else "no such file")
+    if not path.is_file():  # Opening a pipe would wait for a writer forever.
+        raise ImageError("is not a regular file")
+    return path.open("rb")
+
+
+def _decode(file: IO[bytes]) -> Image.Image:
+    header = file.read(HEADER_BYTES)
+    if not header:
+        raise ImageError("the file is empty")
+    file.seek(0)
+    kind = identify(header)
+    if kind == "HEIC":
+        # Not through register_heif_opener(), which would change Pillow for the whole program.
+        return _normalise(import_extra("pillow_heif", "heic", "Reading HEIC").HeifImageFile(file))
+    try:
+        image = Image.open(file, formats=PILLOW_FORMATS)
+    except UnidentifiedImageError as error:
+        if kind:
+            raise ImageError(f"damaged, cut off or an unsupported kind of {kind}") from error
+        raise ImageError(f"not an image in a supported format ({', '.join(PILLOW_FORMATS)}, HEIC)") from error
+    return _normalise(image)
+
+
+def _too_large(limit: int) -> str:
+    return f"larger than the limit of {limit / 1e6:g} megapixels; scale it down first"
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height == 0:
+        raise ImageError("has no pixels")
+    if width * height > MAX_PIXELS:
+        raise ImageError(f"{width}×{height} is {_too_large(MAX_PIXELS)}")
+
+
+def _normalise(image: Image.Image) -> Image.Image:
+    _check_size(*image.size)
+    image.load()
+    turn = _upright_turn(image)  # After load(), which has already turned a TIFF.
+    colour, alpha = _split_alpha(image)
+    rgb = _to_srgb(colour, image.info.get("icc_profile"))
+    if alpha is not None:
+        rgb = Image.composite(rgb, Image.new("RGB", rgb.size, "white"), alpha)
+    if turn is not None:
+        rgb = rgb.transpose(turn)
+    rgb.info = {}  # So that loading the result again neither turns nor converts it again.
+    return rgb
+
+
+def _upright_turn(image: Image.Image) -> Image.Transpose | None:
+    try:
+        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Damaged metadata must not cost the photo.
+        return None
+
+
+def _split_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
+    """Return 8-bit colour in the image's own colour space, and its opacity if it has one."""
+    if image.mode == "F" or image.mode.startswith("I"):
+        values = np.asarray(image)
+        grey = Image.fromarray(_to_bytes(values, _white_level(image, values)))
+        key = image.info.get("transparency")
+        return grey, None if key is None else Image.fromarray(values != key)
+    if not image.has_transparency_data:
+        return image, None
+    if image.mode in ("1", "L", "LA", "La"):
+        grey = image.convert("LA")
+        return grey.getchannel("L"), grey.getchannel("A")
+    rgba = image.convert("RGBA")
+    return rgba.convert("RGB"), rgba.getchannel("A")
+
+
+def _white_level(image: Image.Image, values: NDArray[Any]) -> int:
+    """The value that means white in a grey image of more than 8 bits."""
+    if getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample) == (12,):
+        return 4095
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
+        return 65535
+    # Modes I and F state no range, so take the smallest usual one that holds the values.
+    low, high = _extremes(values)
+    for white in (1, 255, 65535) if image.mode == "F" else (255, 65535):
+        if low >= -0.25 * white and high <= 1.25 * white:
+            return white
+    raise ImageError(f"grey values run from {low:g} to {high:g}; save it with 8 or 16 bits")
+
+
+def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    if profile:
+        # A profile that is damaged, or made for another colour space, is ignored.
+        with suppress(ImageCms.PyCMSError, OSError, TypeError, ValueError):
+            colour = image if image.mode in ("L", "RGB", "CMYK") else image.convert("RGB")
+            embedded = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+            if not ImageCms.getProfileDescription(embedded).startswith("sRGB"):
+                srgb = ImageCms.createProfile("sRGB")
+                return ImageCms.buildTransform(embedded, srgb, colour.mode, "RGB").apply(colour)
+    return image.convert("RGB")
+
+
+def _from_array(source: SupportsArray) -> Image.Image:
+    try:
+        array = np.asarray(source)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ImageError(f"cannot be read as an array ({error})") from error
+    if array.ndim == 3 and array.shape[2] not in _CHANNELS and array.shape[0] in _CHANNELS:
+        array = array.transpose(1, 2, 0)
+    if array.ndim != 2 and not (array.ndim == 3 and array.shape[2] in _CHANNELS):
+        raise ImageError(f"shape {array.shape} is not H×W, H×W×C or C×H×W with 1, 3 or 4 channels")
+    _check_size(array.shape[1], array.shape[0])
+    if array.shape[2:] == (1,):
+        array = array[..., 0]
+    return Image.fromarray(array if array.dtype == np.uint8 else _to_bytes(array, _array_white(array)))
+
+
+def _array_white(array: NDArray[Any]) -> int:
+    """The value that means white for the array's type. Values outside the range are an error."""
+    kind = array.dtype.kind
+    if kind not in "buif":
+        raise ImageError(f"values of type {array.dtype} are not pixels")
+    white = 1 if kind in "bf" else 65535 if (kind, array.itemsize) == ("u", 2) else 255
+    low, high = _extremes(array)
+    if low < -_FLOAT_SLACK or high > white + _FLOAT_SLACK:
+        fix = "divide by 255, or clip" if kind == "f" else "use uint16 for 16-bit values"
+        raise ImageError(f"{array.dtype} values must lie in 0..{white}, not {low:g}..{high:g}; {fix}")
+    return white
+
+
+def _extremes(array: NDArray[Any]) -> tuple[float, float]:
+    low, high = float(array.min()), float(array.max())
+    if not np.isfinite([low, high]).all():
+        raise ImageError("holds NaN or infinite values")
+    return low, high
+
+
+def _to_bytes(array: NDArray[Any], white: int) -> NDArray[np.uint8]:
+    scaled = np.array(array, dtype=np.float32)
+    scaled *= 255 / white
+    np.clip(scaled, 0, 255, out=scaled)
+    return np.rint(scaled, out=scaled).astype(np.uint8)
+
+
+_quiet_lock = threading.Lock()
+_quiet_scope = ExitStack()
+_quiet_readers = 0
+
+
+@contextmanager
+def _quiet_pillow() -> Iterator[None]:
+    """Hide Pillow's warnings on size and metadata, which this module handles itself.
+
+    Warning filters belong to the process, so threads share one scope and the last one out ends it.
+    """
+    global _quiet_readers
+    with _quiet_lock:
+        if _quiet_readers == 0:
+            _quiet_scope.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", module=r"PIL\.")
+        _quiet_readers += 1
+    try:
+        yield
+    finally:
+        with _quiet_lock:
+            _quiet_readers -= 1
+            if _quiet_readers == 0:
+                _quiet_scope.close()
