@@ -10,6 +10,9 @@ SUFFIXES = frozenset(
     | {".avif", ".heic", ".heif", ".hif", ".ppm", ".pgm", ".pbm", ".pnm"}
 )
 
+# Camera raw files begin like a TIFF, but Pillow finds at most a thumbnail in them.
+RAW_SUFFIXES = frozenset({".arw", ".cr2", ".dng", ".nef", ".nrw", ".pef", ".sr2", ".srw"})
+
 HEADER_BYTES = 64
 
 # Strict enough that text which begins "BM" or "P1" is not taken for an image.

@@ -106,7 +106,8 @@ def _load(source: Any) -> Image.Image:
 def _open_path(source: str | os.PathLike[str]) -> IO[bytes]:
     path = Path(os.fsdecode(source))
     if path.is_dir():
-        raise ImageError("is a folder, not an image")
+        readable = os.access(path, os.R_OK | os.X_OK)
+        raise ImageError("is a folder, not an image" if readable else "no permission to read this folder")
     if not path.exists():
         is_url = str(path).startswith(("http:", "https:"))
         raise ImageError("URLs are not fetched; download the photo first" if is_url else "no such file")
@@ -201,10 +202,17 @@ def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
         with suppress(ImageCms.PyCMSError, OSError, TypeError, ValueError):
             colour = image if image.mode in ("L", "RGB", "CMYK") else image.convert("RGB")
             embedded = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-            if not ImageCms.getProfileDescription(embedded).startswith("sRGB"):
-                srgb = ImageCms.createProfile("sRGB")
-                return ImageCms.buildTransform(embedded, srgb, colour.mode, "RGB").apply(colour)
+            transform = ImageCms.buildTransform(embedded, ImageCms.createProfile("sRGB"), colour.mode, "RGB")
+            if colour.mode != "RGB" or _changes_colours(transform):
+                return transform.apply(colour)
     return image.convert("RGB")
+
+
+def _changes_colours(transform: ImageCms.ImageCmsTransform) -> bool:
+    """Most embedded profiles are sRGB under some name. Converting those only adds time and rounding."""
+    cube = np.mgrid[0:256:51, 0:256:51, 0:256:51].reshape(3, 1, -1).T
+    converted = transform.apply(Image.fromarray(cube.astype(np.uint8)))
+    return bool(np.abs(np.asarray(converted) - cube).max() > 2)
 
 
 def _from_array(source: SupportsArray) -> Image.Image:
