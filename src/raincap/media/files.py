@@ -1,0 +1,124 @@
+"""Which photos the user's paths stand for, and what their outputs are called."""
+
+import itertools
+import os
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from raincap.errors import UsageError
+from raincap.media.formats import HEADER_BYTES, RAW_SUFFIXES, SUFFIXES, identify
+
+LAYER_TAGS = (".A", ".T", ".S")
+
+_MAX_STEM_BYTES = 240  # File names end at 255 bytes; this leaves room for a number, a tag and ".png".
+
+
+def find_images(paths: Iterable[Path], *, skip: Path | None = None) -> list[Path]:
+    """List the photos in `paths`, in the order given, with each folder searched to any depth and sorted.
+
+    A path that is not a folder is always kept, so that reading it can say what is wrong with it.
+    `skip` is a subfolder to stay out of, such as the one that outputs go to.
+    """
+    named = [Path(path) for path in paths]
+    skipped = set() if skip is None else {os.path.realpath(skip)}
+    found: dict[tuple[str, str], Path] = {}
+    for path in named:
+        for image in sorted(_walk(path, skipped)) if os.path.isdir(path) else [path]:  # noqa: PTH112
+            found.setdefault((os.path.realpath(image.parent), image.name), image)
+    if not found:
+        raise UsageError(f"no images found in {', '.join(map(str, named)) or 'an empty list of paths'}")
+    return list(found.values())
+
+
+def _walk(top: Path, skipped: set[str]) -> Iterator[Path]:
+    visited = {os.path.realpath(top)} | skipped
+    folders = [top]
+    links: list[Path] = []
+    while folders or links:
+        # Links wait, so that a folder reached both ways is listed under its own name.
+        folder = folders.pop() if folders else links.pop(0)
+        real = os.path.realpath(folder)
+        if folder is not top and real in visited:
+            continue
+        visited.add(real)
+        try:
+            children = sorted(child for child in folder.iterdir() if not child.name.startswith("."))
+        except OSError:
+            yield folder  # It may hold photos, so it gets an error row.
+            continue
+        for child in children:
+            if os.path.isdir(child):  # noqa: PTH112  Unlike Path.is_dir, this never raises.
+                (links if child.is_symlink() else folders).append(child)
+            elif _is_image(child):
+                yield child
+
+
+def _is_image(path: Path) -> bool:
+    suffix = path.suffix.lower()
+    try:
+        if not path.is_file():  # A pipe or a device is passed over, but a dead link is a lost photo.
+            return suffix in SUFFIXES and not path.exists()
+        if suffix in SUFFIXES or suffix in RAW_SUFFIXES:
+            return suffix in SUFFIXES
+        with path.open("rb") as file:
+            return identify(file.read(HEADER_BYTES)) is not None
+    except OSError:
+        return suffix in SUFFIXES
+
+
+def output_names(paths: Iterable[Path], *, tags: Sequence[str] = LAYER_TAGS) -> dict[Path, str]:
+    """Give each photo its own output stem: its plain stem, unless another photo has a claim to that.
+
+    Stems stay distinct with any of `tags` appended, and on file systems that ignore letter case.
+    The order of `paths` makes no difference.
+    """
+    photos = list(dict.fromkeys(paths))
+    groups: defaultdict[str, list[Path]] = defaultdict(list)
+    for path in sorted(photos):
+        groups[_fold(path.stem)].append(path)
+    alone = {group[0]: group[0].stem for _, group in sorted(groups.items()) if len(group) == 1}
+    shared = {path: stem for group in groups.values() if len(group) > 1 for path, stem in _qualify(group)}
+
+    taken: set[str] = set()
+    names: dict[Path, str] = {}
+
+    def claim(path: Path, stem: str) -> bool:
+        outputs = {_fold(stem + tag) for tag in ("", *tags)}
+        if not taken.isdisjoint(outputs):
+            return False
+        taken.update(outputs)
+        names[path] = stem
+        return True
+
+    # Numbers are handed out last, so that "a-2" never displaces a photo that is really called that.
+    wanted = {path: _shorten(stem) for path, stem in (alone | shared).items()}
+    refused = [path for path, stem in wanted.items() if not claim(path, stem)]
+    for path in refused:
+        for number in itertools.count(2):
+            if claim(path, f"{wanted[path]}-{number}"):
+                break
+    return {path: names[path] for path in photos}
+
+
+def _qualify(group: list[Path]) -> Iterator[tuple[Path, str]]:
+    """Tell photos of one stem apart by the folders that differ and, within a folder, by suffix."""
+    folders = [Path(os.path.realpath(path.parent)).parts[1:] for path in group]
+    common = sum(
+        1 for _ in itertools.takewhile(lambda level: len(set(level)) == 1, zip(*folders, strict=False))
+    )
+    per_folder = Counter(folders)
+    for path, folder in zip(group, folders, strict=True):
+        suffix = [path.suffix[1:]] if path.suffix and per_folder[folder] > 1 else []
+        yield path, "_".join([*folder[common:], path.stem, *suffix]).lstrip(".")
+
+
+def _fold(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _shorten(stem: str) -> str:
+    while len(os.fsencode(stem)) > _MAX_STEM_BYTES:
+        stem = stem[:-1]
+    return stem
