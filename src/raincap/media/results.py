@@ -1,0 +1,147 @@
+"""Captions out, one row at a time, as text, JSON Lines, CSV or a COCO results list."""
+
+import csv
+import json
+import re
+import sys
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from enum import StrEnum
+from pathlib import Path
+from typing import Protocol, TextIO
+
+from raincap.errors import ImageError
+
+_COCO_STEM = re.compile(r"(?:COCO_[a-z]+[0-9]{4}_)?([0-9]{12})")
+# Control characters, line separators and the stand-ins for bytes of a name that are not text.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+
+class Format(StrEnum):
+    TEXT = "text"
+    JSONL = "jsonl"
+    CSV = "csv"
+    COCO = "coco"
+
+
+class CaptionLike(Protocol):
+    @property
+    def text(self) -> str: ...
+    @property
+    def method(self) -> str: ...
+    @property
+    def visibility(self) -> float | None: ...
+
+
+def one_line(text: object) -> str:
+    """Spell out, as escapes, the characters that would break a row or drive a terminal."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
+
+
+def report(message: object) -> None:
+    """Tell the user something on standard error."""
+    print(f"raincap: {one_line(message)}", file=sys.stderr)
+
+
+class Writer(ABC):
+    """Writes a row for each of `paths` as its result arrives. After `finish`, the output is well formed."""
+
+    def __init__(self, stream: TextIO, paths: Sequence[Path]) -> None:
+        self.stream = stream
+        self.paths = paths
+        self.captions = 0
+        self.errors = 0
+        self._start()
+
+    def write(self, path: Path, result: CaptionLike | ImageError) -> None:
+        if isinstance(result, ImageError):
+            self._error(path, result)
+            self.errors += 1
+        else:
+            self._caption(path, result)
+            self.captions += 1
+        self.stream.flush()
+
+    def finish(self) -> None:
+        self.stream.flush()
+
+    def _start(self) -> None:  # noqa: B027  Most formats have nothing to prepare.
+        pass
+
+    @abstractmethod
+    def _caption(self, path: Path, caption: CaptionLike) -> None: ...
+
+    def _error(self, path: Path, error: ImageError) -> None:
+        report(error)
+
+
+class _Text(Writer):
+    def _caption(self, path: Path, caption: CaptionLike) -> None:
+        label = f"{one_line(path)}\t" if len(self.paths) > 1 else ""
+        self.stream.write(f"{label}{one_line(caption.text)}\n")
+
+
+class _JsonLines(Writer):
+    def _caption(self, path: Path, caption: CaptionLike) -> None:
+        self._row({"path": str(path), **_fields(caption)})
+
+    def _error(self, path: Path, error: ImageError) -> None:
+        self._row({"path": str(path), "error": str(error)})
+
+    def _row(self, row: dict[str, object]) -> None:
+        self.stream.write(json.dumps(row) + "\n")
+
+
+class _Csv(_JsonLines):
+    def _start(self) -> None:
+        columns = ["path", "caption", "method", "visibility", "error"]
+        self._table = csv.DictWriter(self.stream, columns, lineterminator="\n")
+        self._table.writeheader()
+
+    def _row(self, row: dict[str, object]) -> None:
+        self._table.writerow({column: _cell(value) for column, value in row.items()})
+
+
+class _Coco(Writer):
+    def _start(self) -> None:
+        self._uses = Counter(map(_image_id, self.paths))
+        self.stream.write("[")
+
+    def _caption(self, path: Path, caption: CaptionLike) -> None:
+        image_id = _image_id(path)
+        if self._uses[image_id] > 1:  # A scorer would take them for one photo.
+            image_id = str(path)
+        row = {"image_id": image_id, "caption": caption.text, "file_name": path.name}
+        self.stream.write((",\n" if self.captions else "\n") + json.dumps(row))
+
+    def finish(self) -> None:
+        self.stream.write("\n]\n")
+        super().finish()
+
+
+def open_writer(format: Format | str, stream: TextIO, paths: Sequence[Path]) -> Writer:
+    writers: dict[Format, type[Writer]] = {
+        Format.TEXT: _Text,
+        Format.JSONL: _JsonLines,
+        Format.CSV: _Csv,
+        Format.COCO: _Coco,
+    }
+    return writers[Format(format)](stream, paths)
+
+
+def _fields(caption: CaptionLike) -> dict[str, object]:
+    visibility = None if caption.visibility is None else round(float(caption.visibility), 3)
+    return {"caption": caption.text, "method": caption.method, "visibility": visibility}
+
+
+def _cell(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    text = one_line(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text  # Else it is a formula.
+
+
+def _image_id(path: Path) -> int | str:
+    match = _COCO_STEM.fullmatch(path.stem)
+    return int(match[1]) if match else path.name

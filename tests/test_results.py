@@ -1,0 +1,94 @@
+"""The caption formats, read back with the standard library's parsers."""
+
+import csv
+import io
+import json
+import random
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from raincap.errors import ImageError
+from raincap.media.results import open_writer
+
+
+def said(text, visibility=0.12345):
+    return SimpleNamespace(text=text, method="matched", visibility=visibility)
+
+
+def written(format, results):
+    stream = io.StringIO()
+    writer = open_writer(format, stream, [Path(name) for name in results])
+    for name, result in results.items():
+        writer.write(Path(name), result)
+    writer.finish()
+    return stream.getvalue()
+
+
+MIXED = {"a.jpg": said("A bus."), "bad.jpg": ImageError("bad.jpg: empty"), "雨.png": said('A "b", c.', None)}
+
+
+def test_text(capsys):
+    assert written("text", {"a.jpg": said("A bus.")}) == "A bus.\n"
+    assert written("text", MIXED) == 'a.jpg\tA bus.\n雨.png\tA "b", c.\n'
+    assert capsys.readouterr().err == "raincap: bad.jpg: empty\n"
+
+
+def test_jsonl():
+    assert [json.loads(line) for line in written("jsonl", MIXED).splitlines()] == [
+        {"path": "a.jpg", "caption": "A bus.", "method": "matched", "visibility": 0.123},
+        {"path": "bad.jpg", "error": "bad.jpg: empty"},
+        {"path": "雨.png", "caption": 'A "b", c.', "method": "matched", "visibility": None},
+    ]
+
+
+def test_csv():
+    assert list(csv.reader(io.StringIO(written("csv", MIXED)))) == [
+        ["path", "caption", "method", "visibility", "error"],
+        ["a.jpg", "A bus.", "matched", "0.123", ""],
+        ["bad.jpg", "", "", "", "bad.jpg: empty"],
+        ["雨.png", 'A "b", c.', "matched", "", ""],
+    ]
+
+
+@pytest.mark.parametrize("text", ["=1+1", "+1", "-1", "@SUM(A1)", " =1"])
+def test_csv_cells_are_never_formulas(text):
+    row = list(csv.reader(io.StringIO(written("csv", {text: said(text)}))))[1]
+    assert row[:2] == [f"'{text}", f"'{text}"]
+
+
+def test_coco(capsys):
+    ids = {
+        "val/COCO_val2014_000000391895.jpg": 391895,
+        "000000000139.png": 139,
+        "x/IMG_0042.jpg": "IMG_0042.jpg",
+        "mon/a.jpg": "mon/a.jpg",
+        "tue/a.jpg": "tue/a.jpg",
+    }
+    results = {"bad.jpg": MIXED["bad.jpg"]} | dict.fromkeys(ids, said("A bus."))
+    assert json.loads(written("coco", results)) == [
+        {"image_id": id, "caption": "A bus.", "file_name": Path(name).name} for name, id in ids.items()
+    ]
+    assert "bad.jpg: empty" in capsys.readouterr().err
+    assert json.loads(written("coco", {"bad.jpg": MIXED["bad.jpg"]})) == []
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_odd_names_cannot_break_a_row(seed):
+    rng = random.Random(seed)
+    names = ["".join(rng.choices('a雨 ,"\\\t\n\r\x1b\x85\u2028\udce9=', k=6)) + f"{n}.jpg" for n in range(5)]
+    results = {name: said(name) for name in names}
+    text, jsonl, table, coco = (
+        written(format, results).encode().decode() for format in ("text", "jsonl", "csv", "coco")
+    )
+    assert [line.count("\t") for line in text.splitlines()] == [1] * 5
+    assert [json.loads(line)["path"] for line in jsonl.splitlines()] == names
+    assert [len(row) for row in csv.reader(table.splitlines())] == [5] * 6
+    assert [row["file_name"] for row in json.loads(coco)] == names
+
+
+def test_each_row_is_on_disk_before_the_next_is_made(tmp_path):
+    with (tmp_path / "out").open("w") as stream:
+        open_writer("text", stream, [Path("a"), Path("b")]).write(Path("a"), said("A bus."))
+        assert (tmp_path / "out").read_text() == "a\tA bus.\n"
