@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from raincap.cli import caption, derain
 from raincap.errors import RaincapError, UsageError
 
 app = typer.Typer(
@@ -13,6 +14,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(caption.caption)
+app.command()(derain.derain)
 
 
 @app.callback()

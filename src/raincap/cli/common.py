@@ -1,0 +1,94 @@
+"""What the commands share: options, checks on outputs, progress and the exit status."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+from raincap.errors import ImageError, UsageError
+from raincap.media.results import report
+
+Paths = Annotated[
+    list[Path],
+    # readable=False: an unreadable photo gets its error row instead of stopping the command.
+    typer.Argument(metavar="PATH...", help="Photos, or folders to search for photos.", readable=False),
+]
+Model = Annotated[str, typer.Option(metavar="NAME|DIR", help="A model's name or folder.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace existing outputs, but never an input.")]
+
+
+def check_outputs(outputs: Iterable[Path], photos: Iterable[Path], *, overwrite: bool) -> None:
+    """Refuse, before any work is done, outputs that cannot or must not be written."""
+    outputs = list(outputs)
+    for folder in {output.parent for output in outputs}:
+        nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+        if not nearest.is_dir():
+            raise UsageError(f"cannot write into {nearest}: it is not a folder")
+        if not os.access(nearest, os.W_OK | os.X_OK):
+            raise UsageError(f"cannot write into {nearest}: permission denied")
+    existing = [output for output in outputs if output.exists()]
+    inputs = {_identity(photo) for photo in photos} if existing else set()
+    for output in existing:
+        if output.is_dir():
+            raise UsageError(f"cannot write {output}: it is a folder")
+        if _identity(output) in inputs:
+            raise UsageError(f"{output} is one of the input photos; choose another --output")
+    if existing and not overwrite:
+        more = f" (and {len(existing) - 1} more)" if len(existing) > 1 else ""
+        raise UsageError(f"{existing[0]} already exists{more}; pass --overwrite or choose another --output")
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    """The same for every name of one file, through links and in any letter case."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+def errors_if_none_readable(photos: Iterable[Path]) -> list[ImageError]:
+    """Return every photo's error if all have one, so that a mistyped path never waits for a model."""
+    from raincap.media.images import load_image
+
+    errors = []
+    for photo in photos:
+        try:
+            load_image(photo)
+        except ImageError as error:
+            errors.append(error)
+        else:
+            return []
+    return errors
+
+
+@contextmanager
+def progress(description: str, total: int, *, show: bool = True) -> Iterator[Callable[[], None]]:
+    """Show a bar on standard error, if that is a terminal. Yields the function that advances it."""
+    console = Console(stderr=True)
+    with Progress(
+        "{task.description}",
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        speed_estimate_period=600,  # Seconds. Results come a batch at a time, far apart on a CPU.
+        disable=not (show and console.is_terminal),
+    ) as bar:
+        task = bar.add_task(description, total=total)
+        yield lambda: bar.advance(task)
+
+
+def exit_if_failed(failed: int, total: int) -> None:
+    if failed:
+        if total > 1:
+            report(f"{failed} of {total} photos failed")
+        raise typer.Exit(1)
