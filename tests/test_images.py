@@ -140,6 +140,12 @@ def test_grey_of_any_depth(values, format):
     assert difference(Image.fromarray(values), GREY_RGB) == 0
 
 
+def test_a_16_bit_tiff_in_which_zero_is_white():
+    data = encode(65535 - GREY.astype("<u2") * 257, "TIFF")
+    black_is_zero, white_is_zero = (struct.pack("<HHII", 262, 3, 1, value) for value in (1, 0))
+    assert difference(data.replace(black_is_zero, white_is_zero), GREY_RGB) == 0
+
+
 def test_one_bit_palette_and_cmyk():
     assert difference(encode(GREY > 128, "PNG"), (GREY_RGB > 128) * 255) == 0
     palette = Image.fromarray(X.astype(np.uint8))

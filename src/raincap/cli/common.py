@@ -16,7 +16,7 @@ from raincap.media.results import report
 Paths = Annotated[
     list[Path],
     # readable=False: an unreadable photo gets its error row instead of stopping the command.
-    typer.Argument(metavar="PATH...", help="Photos, or folders to search for photos.", readable=False),
+    typer.Argument(metavar="PATH", help="Photos, or folders to search for photos.", readable=False),
 ]
 Model = Annotated[str, typer.Option(metavar="NAME|DIR", help="A model's name or folder.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")]

@@ -170,9 +170,11 @@ def _split_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
     """Return 8-bit colour in the image's own colour space, and its opacity if it has one."""
     if image.mode == "F" or image.mode.startswith("I"):
         values = np.asarray(image)
-        grey = Image.fromarray(_to_bytes(values, _white_level(image, values)))
+        levels = _to_bytes(values, _white_level(image, values))
+        if _tiff_tag(image, ExifTags.Base.PhotometricInterpretation) == 0:
+            levels = 255 - levels  # Zero is white, which Pillow handles only up to 8 bits.
         key = image.info.get("transparency")
-        return grey, None if key is None else Image.fromarray(values != key)
+        return Image.fromarray(levels), None if key is None else Image.fromarray(values != key)
     if not image.has_transparency_data:
         return image, None
     if image.mode in ("1", "L", "LA", "La"):
@@ -182,9 +184,13 @@ def _split_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
     return rgba.convert("RGB"), rgba.getchannel("A")
 
 
+def _tiff_tag(image: Image.Image, tag: int) -> object:
+    return getattr(image, "tag_v2", {}).get(tag)
+
+
 def _white_level(image: Image.Image, values: NDArray[Any]) -> int:
     """The value that means white in a grey image of more than 8 bits."""
-    if getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample) == (12,):
+    if _tiff_tag(image, ExifTags.Base.BitsPerSample) == (12,):
         return 4095
     if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
         return 65535
