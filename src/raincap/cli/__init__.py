@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from raincap.cli import caption, derain
+from raincap.cli import caption, derain, score, train
 from raincap.errors import RaincapError, UsageError
 
 app = typer.Typer(
@@ -16,6 +16,8 @@ app = typer.Typer(
 )
 app.command()(caption.caption)
 app.command()(derain.derain)
+app.command()(score.score)
+app.command()(train.train)
 
 
 @app.callback()

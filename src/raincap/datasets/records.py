@@ -75,7 +75,12 @@ def table_rows(path: Path, text: str) -> list[tuple[str, Row]]:
 
 
 def _rows_under_header(path: Path, text: str, delimiter: str, skipped: int) -> Iterator[tuple[str, Row]]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    # Tab- and bar-separated files are often written with no quoting, so a quote may be just a quote.
+    bare = delimiter in "\t|" and not _is_quoted(text, delimiter)
+    quoting = csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL
+    reader = csv.reader(
+        io.StringIO(text), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True
+    )
     start = skipped + 1
     try:
         header = [_field_name(cell) for cell in next(reader)]
@@ -99,6 +104,14 @@ def _rows_under_header(path: Path, text: str, delimiter: str, skipped: int) -> I
             f"{path}, line {start}: {error}. A cell that starts with a double quote must end with one, "
             "and quotes inside it are doubled."
         ) from error
+
+
+def _is_quoted(text: str, delimiter: str) -> bool:
+    try:
+        list(csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error:
+        return False
+    return True
 
 
 def _field_name(name: str) -> str:

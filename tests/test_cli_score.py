@@ -1,0 +1,126 @@
+"""`raincap score`, on results as `raincap caption` writes them."""
+
+import json
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from raincap.cli import main
+from raincap.errors import ImageError
+from raincap.media.results import open_writer
+
+NAMES = [f"{folder}/{n}.jpg" for folder in ("rain", "fog") for n in range(6)]
+CAPTIONS = {name: f"A w{n} x{n} y{n}, z{n}." for n, name in enumerate(NAMES)}
+
+
+@pytest.fixture
+def score(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    rows = [json.dumps({"file_name": name, "text": text}) for name, text in CAPTIONS.items()]
+    Path("metadata.jsonl").write_text("\n".join(rows))
+
+    def run(*options, references="metadata.jsonl", format="json"):
+        arguments = ["score", "results", "--references", references, "--format", format, "--meteor", "none"]
+        monkeypatch.setattr(sys, "argv", ["raincap", *arguments, *options])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        out, err = capsys.readouterr()
+        return stop.value.code, json.loads(out) if out and format == "json" else out, err
+
+    return run
+
+
+def write_results(captions, format="jsonl", file="results"):
+    with Path(file).open("w", encoding="utf-8") as stream:
+        writer = open_writer(format, stream, [Path(name) for name in captions])
+        for name, text in captions.items():
+            caption = SimpleNamespace(text=text, method="matched", visibility=None)
+            writer.write(Path(name), ImageError("cut off") if text is None else caption)
+        writer.finish()
+
+
+@pytest.mark.parametrize("format", ["jsonl", "csv", "coco"])
+@pytest.mark.parametrize("path", ["{}.jpg", "/moved/{}.jpg", "rainy\\{}.png"])
+def test_every_format_is_matched_by_path(score, format, path):
+    write_results({path.format(name[:-4]): CAPTIONS[name] for name in reversed(NAMES)}, format)
+    code, found, err = score()
+    assert (code, err, found["images"]) == (0, "", 12)
+    assert (found["Bleu_4"], found["ROUGE_L"], found["CIDEr"]) == pytest.approx((1, 1, 10))
+    assert found["METEOR"] is None
+
+
+@pytest.mark.parametrize("id_field", ["cocoid", "imgid"])
+def test_coco_results_are_matched_by_id_within_a_split(score, id_field):
+    images = [
+        {"filename": f"{9 - n}.jpg", id_field: n, "split": split, "sentences": [{"raw": f"word{n}"}]}
+        for n, split in enumerate(["train", "test", "test"])
+    ]
+    Path("set.json").write_text(json.dumps({"images": images}))
+    Path("results").write_text('[{"image_id": 2, "caption": "word2"}, {"image_id": "1", "caption": "word1"}]')
+    code, found, _ = score("--split", "test", references="set.json")
+    assert (code, found["ROUGE_L"], found["CIDEr"]) == (0, 1, None)
+    code, text, err = score(references="set.json", format="text")
+    assert code == 1 and "--split" in err
+    assert "n/a" in text and "meaningless" in text
+
+
+@pytest.mark.parametrize("format", ["jsonl", "csv"])
+def test_problems_are_named_and_the_rest_is_scored(score, format):
+    captions = CAPTIONS | {"rain/0.jpg": None, "rain/1.jpg": " .", "snow/9.jpg": "A hill."}
+    del captions["fog/2.jpg"]
+    write_results(captions, format)
+    code, found, err = score()
+    expected = {
+        "missing": "fog/2.jpg",
+        "unknown": "snow/9.jpg",
+        "failed": "rain/0.jpg",
+        "empty": "rain/1.jpg",
+    }
+    assert (code, found["images"], found["ROUGE_L"]) == (1, 10, pytest.approx(0.9))
+    assert found["problems"] == {kind: [name] for kind, name in expected.items()}
+    assert all(name in err for name in expected.values())
+
+
+@pytest.mark.parametrize("format", ["jsonl", "coco"])
+def test_a_namesake_in_another_folder_is_not_taken_for_the_photo(score, format):
+    write_results({"snow/0.jpg": "A hill."} | CAPTIONS, format)
+    code, found, _ = score()
+    assert (code, found["ROUGE_L"], found["problems"]) == (1, 1, {"unknown": ["snow/0.jpg"]})
+
+
+def test_against_compares_on_the_images_both_have(score):
+    write_results(CAPTIONS)
+    write_results(dict.fromkeys(NAMES[1:], "A dog."), file="other")
+    code, found, _ = score("--against", "other")
+    assert (code, found["images"], found["against"]["CIDEr"]) == (1, 11, 0)
+    assert found["p_values"]["CIDEr"] == pytest.approx(2 / 2**11, abs=0.001)  # It wins on all 11.
+    text = score("--against", "other", format="text")[1]
+    assert "10.0000 [10.0000, 10.0000]  0.0000 [0.0000, 0.0000]" in text
+    assert text.splitlines()[-1] == found["signature"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "Cannot read results"),
+        ("[]", "holds no results"),
+        ("path,caption\nrain/0.jpg,A\nx/rain/0.jpg,B\nrain/0.jpg,C", "repeated results for: rain/0.jpg"),
+        ("path,caption\n0.jpg,A", "could be fog/0.jpg or rain/0.jpg"),
+        ("path,caption\nother.jpg,A", "No image has both"),
+        ('{"caption": "A"}', "line 1 has no 'path'"),
+        ('{"path": "rain/0.jpg", "caption": ["A", "B"]}', "exactly one 'caption'"),
+        ('{"images": [], "annotations": []}', "file of references"),
+    ],
+)
+def test_unusable_results_get_a_message(score, content, message):
+    if content is not None:
+        Path("results").write_text(content)
+    code, out, err = score()
+    assert (code, out) == (1, "")
+    assert message in err
+
+
+def test_wrong_usage_exits_2(score):
+    assert score(format="xml")[0] == 2
