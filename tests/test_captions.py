@@ -166,6 +166,7 @@ def test_empty_captions_are_named_and_left_out(tmp_path, caplog):
         ({"dataset_x.json": karpathy({"filename": "1.jpg"}, {"filename": "1.jpg"})}, "ids: 1.jpg"),
         ({"x.token": "1.jpg#0\tA\n1.jpg#0\tB\n"}, "ids: 1.jpg#0"),
         ({"x.token": "1.jpg#0\tA\n\nB\n"}, "line 3"),
+        ({"x.token": "1.jpg#0\tA dog\tchecked\n"}, "line 1"),
         ({"metadata.jsonl": FORMS["metadata.jsonl"] * 2}, "ids: a b.jpg, 雨.jpg"),
         (
             {"metadata.jsonl": "\n" + lines({"file_name": "1.jpg", "text": 3})},

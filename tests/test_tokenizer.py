@@ -18,6 +18,7 @@ CASES = {
     "A bus (red) and/or a van [blue]": "a bus -lrb- red -rrb- and/or a van -lsb- blue -rsb-",
     "Mr. Lee on Main St. at 6:55pm in the U.S.": "mr. lee on main st. at 6:55 pm in the u.s.",
     "Bus No. 5 has no. roof": "bus no. 5 has no roof",
+    'Gates No.7 and "No. 8"': "gates no. 7 and no. 8",
     "J. Smith holds the letter B.": "j. smith holds the letter b",
     "A $5.99 pie, 50% off, for 1,000 people": "a $ 5.99 pie 50 % off for 1,000 people",
     "An AT&T van with salt &amp; grit": "an at&t van with salt & grit",
@@ -51,8 +52,8 @@ def test_agrees_with_the_java_tokeniser():
     assert {text: " ".join(tokenize(text)) for text in texts} == {text: expected[text][0] for text in texts}
 
 
-@settings(derandomize=True, deadline=None, database=None)
-@given(st.text())
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(st.text("aAnİß東5½ .,'’\"-/&;:()<#@_\t\x00\u200b😀"))
 def test_any_text_gives_clean_tokens(text):
     for token in tokenize(text):
         assert token.split() == [token]

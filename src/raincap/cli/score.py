@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from raincap.errors import DataError
-from raincap.media.results import report
+from raincap.media.results import one_line, report
 
 if TYPE_CHECKING:
     from raincap.evaluation.metrics import Scores
@@ -117,7 +117,7 @@ def _document(scores: Scores, matching: Matching) -> dict[str, Any]:
 
 def _table(files: list[Path], scores: list[Scores], p_values: dict[str, float]) -> str:
     first = scores[0]
-    rows = [["", *(f"{file} [95% interval]" for file in files), "p" if p_values else ""]]
+    rows = [["", *(f"{one_line(file)} [95% interval]" for file in files), "p" if p_values else ""]]
     for key, value in first.values.items():
         if value is not None or key in first.notes:
             label = f"{key} ({first.variants[key]})" if key in first.variants else key

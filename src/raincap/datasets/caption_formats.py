@@ -11,7 +11,7 @@ from raincap.datasets import records
 from raincap.datasets.records import Row
 from raincap.errors import DataError
 
-_TOKEN_LINE = re.compile(r"\s*(?P<name>[^\t]+?)#(?P<number>\d+)(?:\s+(?P<caption>.*))?")
+_TOKEN_LINE = re.compile(r"\s*(?P<name>[^\t]+?)#(?P<number>\d+)(?:\s+(?P<caption>[^\t]*)\s*)?")
 _TOKEN_FILE = re.compile(r"\s*[^\t\n,;|]+\.\w+#\d+\s")
 _SPLIT_LIST = re.compile(r".*\.(train|dev|test)Images\.txt", re.IGNORECASE)
 _SPLIT_NAMES = {"restval": "train", "dev": "val", "valid": "val", "validation": "val"}

@@ -48,6 +48,7 @@ _RULES = tuple(
         rf"({_SLASH_PART}(?:/{_SLASH_PART}){{1,2}})",
         r"([A-Z]+(?:[&+][A-Z]+)+|[cC]\+\+|[cCfF]#|[A-Z]+\$|(?i:anti|pro)-)",
         r"([A-Za-z](?:\.[A-Za-z])*\.)",
+        r"(?i)((?:nos?|fig|pp)\.)\d",
         rf"((?:(?i:{_ABBREVIATIONS})|{_CAPITALISED_ABBREVIATIONS})\.)",
         rf"((?:{_WORD}|{_COMPOUND}|{_HYPHENATED})\.)[,;:]",
         r"(https?://[^\"<>|()]*[^\"<>|.!?(){},-])",
@@ -92,8 +93,8 @@ def tokenize(text: str) -> list[str]:
 
 def _split_before(piece: str, following: str) -> tuple[str, ...]:
     """Split a piece whose full stop may belong to it ("No. 5", "J. Smith") or end a sentence ("plan B.")."""
-    if following[:1].isdigit() and piece.lower() in _NUMBER_LABELS:
-        return (piece.lower(),)
+    if following[:1].isdigit() and (label := piece.lstrip('"“').lower()) in _NUMBER_LABELS:
+        return (label,)
     tokens = _split(piece)
     if following in _SENTENCE_STARTS and tokens and len(tokens[-1]) == 2 and tokens[-1][1] == ".":
         return (*tokens[:-1], tokens[-1][0])

@@ -100,7 +100,7 @@ def coco_meteor(candidates: Sequence[Tokens], references: Sequence[Sequence[Toke
     if java is None:
         raise RaincapError("The COCO METEOR needs Java. Install a Java runtime and put 'java' on PATH.")
     jar = Path(str(wrapper.__file__)).with_name("meteor-1.5.jar")
-    command = [java, "-Xmx2G", "-Dfile.encoding=UTF-8", "-jar", str(jar)]
+    command = [java, "-Xmx2G", "-XX:+UseSerialGC", "-Dfile.encoding=UTF-8", "-jar", str(jar)]
     command += ["-", "-", "-stdio", "-l", "en", "-norm"]
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, encoding="utf-8") as process:
