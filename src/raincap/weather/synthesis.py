@@ -1,0 +1,64 @@
+"""Putting weather on a clean photo."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from raincap.weather.camera import Camera
+from raincap.weather.depth import prior_depth, varied_depth
+from raincap.weather.equation import Pixels, compose
+from raincap.weather.fields import resize, smooth_noise
+from raincap.weather.streaks import StreakLayer
+
+
+@dataclass(frozen=True)
+class Weather:
+    """The parameters of one photo's weather. The defaults are a clear day."""
+
+    beta: float = 0.0  # T = exp(−β·depth)
+    light: tuple[float, float, float] = (0.7, 0.7, 0.7)  # A
+    uneven: float = 0.0  # how far A varies over the photo, as a share of itself
+    streaks: tuple[StreakLayer, ...] = ()  # behind the veil, as in Eq. 4
+    near_streaks: tuple[StreakLayer, ...] = ()  # in front of the veil
+    varied_depth: bool = False  # with no depth map, blend many guesses instead of using the prior
+    camera: Camera = field(default_factory=Camera)
+
+
+@dataclass(frozen=True)
+class Rendering:
+    """A rainy photo and its parts. Before the camera's effects, Eq. 4 of the parts is exactly the photo."""
+
+    rainy: Pixels  # I [H, W, 3]
+    light: Pixels  # A [H, W, 3]
+    transmission: Pixels  # T [H, W, 1]
+    streaks: Pixels  # ΣS [H, W, 3]
+    depth: Pixels  # [H, W]
+
+
+def render(
+    clean: Pixels, weather: Weather, rng: np.random.Generator, depth: Pixels | None = None
+) -> Rendering:
+    """Put `weather` on `clean` [H, W, 3]. `depth` is of any size, and larger where the scene is farther."""
+    size = clean.shape[:2]
+    # A stream for each part, so that changing one parameter leaves the rest of the weather as it was.
+    for_depth, for_light, for_far, for_near, for_camera = rng.spawn(5)
+    if depth is None:
+        depth = (varied_depth if weather.varied_depth else prior_depth)(clean, for_depth)
+    else:
+        depth = resize(depth, *size)
+        depth = depth / max(float(depth.max()), 1e-12)
+    transmission = np.exp(-float(weather.beta) * depth)[..., None]
+    shading = 1 + float(weather.uneven) * (2 * smooth_noise(*size, 3, for_light) - 1)
+    light = (shading[..., None] * np.array(weather.light, np.float32)).clip(0, 1)
+
+    streaks = np.minimum(_sum_layers(weather.streaks, size, for_far), 1 - clean)  # J + S stops at white
+    scene = compose(clean, [streaks], transmission, light)
+    if weather.near_streaks:
+        # The veil does not dim these, so in Eq. 4's terms they are a layer 1/T times as bright.
+        near = _sum_layers(weather.near_streaks, size, for_near).clip(0, 1) * (1 - scene)
+        scene, streaks = scene + near, streaks + near / transmission
+    return Rendering(weather.camera.record(scene, for_camera), light, transmission, streaks, depth)
+
+
+def _sum_layers(layers: tuple[StreakLayer, ...], size: tuple[int, int], rng: np.random.Generator) -> Pixels:
+    return sum((layer.draw(*size, rng) for layer in layers), np.zeros(size, np.float32))[..., None]
