@@ -1,0 +1,17 @@
+"""Low-rank adapters (Hu et al., 2021), kept apart from the frozen layers so that one encoder serves as both."""
+
+from torch import Tensor, nn
+
+
+class LowRank(nn.Module):
+    """A correction to one linear layer. It starts at zero."""
+
+    def __init__(self, inputs: int, outputs: int, rank: int) -> None:
+        super().__init__()
+        self.down = nn.Linear(inputs, rank, bias=False)
+        self.up = nn.Linear(rank, outputs)
+        for parameter in self.up.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.up(self.down(inputs))

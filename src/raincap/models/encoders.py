@@ -1,0 +1,98 @@
+"""The ways from a photo to features: a restorer or none, then the target encoder or a source encoder."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from raincap.errors import UsageError
+from raincap.models.backbone import Backbone
+from raincap.models.filters import normalise_contrast
+from raincap.models.folder import ModelFolder, StageName, fingerprint
+from raincap.models.pixels import enlarge, shrink, to_square
+from raincap.models.restorer import Restorer, build_restorer
+
+# Each method, and the stage that makes its weights. "normalised" is the baseline that learns nothing.
+METHODS: dict[str, StageName | None] = {
+    "plain": None,
+    "normalised": None,
+    "source": "source",
+    "derained": "restorer",
+    "matched": "match",
+}
+
+
+class NewEncoder(nn.Module):
+    """The weights of the paper's proposed encoder: a restorer and a source encoder. NIC_S has no restorer."""
+
+    def __init__(self, restorer: Restorer | None, source: nn.Module) -> None:
+        super().__init__()
+        self.restorer, self.source = restorer, source
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A photo ready for the encoder."""
+
+    pixels: Tensor  # [1, 3, side, side] in 0..1
+    adapted: bool  # for the source encoder, not the target
+    visibility: float | None = None  # the mean of the estimated T
+
+
+class Encoder:
+    """One method of one model."""
+
+    def __init__(self, folder: ModelFolder, backbone: Backbone, method: str, device: torch.device) -> None:
+        stage = METHODS[require_method(folder, method)]
+        self.backbone, self.method, self.device = backbone, method, device
+        self.clear_below = folder.manifest.clear_below if method == "matched" else 0.0
+        self.restorer = build_restorer(folder.manifest.restorer) if stage in ("restorer", "match") else None
+        self.source = backbone.new_source() if stage in ("source", "match") else None
+        weights = self.restorer if self.source is None else NewEncoder(self.restorer, self.source)
+        if stage and weights:
+            folder.load_into(weights, stage)
+            weights.to(device).eval()
+
+    @torch.no_grad()
+    def prepare(self, photo: Image.Image) -> Prepared:
+        side = self.backbone.input_size
+        visibility = None
+        if self.restorer or self.method == "normalised":
+            rainy = shrink(photo, min(photo.width, side), min(photo.height, side)).to(self.device)
+            if self.restorer is None:
+                return Prepared(enlarge(normalise_contrast(rainy), side), adapted=False)
+            estimate = self.restorer(rainy)
+            restored, visibility = estimate.restored.clamp(0, 1), estimate.transmission.mean().item()
+            if (restored - rainy).abs().mean() >= self.clear_below:
+                return Prepared(enlarge(restored, side), self.source is not None, visibility)
+        return Prepared(to_square(photo, side).to(self.device), self.method == "source", visibility)
+
+    @torch.no_grad()
+    def encode(self, prepared: Prepared) -> Tensor:
+        """Features [1, L, D]. One photo at a time is as fast on a CPU as a batch, and needs less memory."""
+        return self.backbone.encode(prepared.pixels, self.source if prepared.adapted else None)
+
+    def key(self, prepared: Prepared) -> str:
+        """Equal for two calls of `encode` only if their features are."""
+        encoder = self.backbone.encoder_id + (self._source_id if prepared.adapted else "")
+        return hashlib.sha256(encoder.encode() + prepared.pixels.cpu().numpy().tobytes()).hexdigest()
+
+    @cached_property
+    def _source_id(self) -> str:
+        return fingerprint(self.source) if self.source else ""
+
+
+def available_methods(folder: ModelFolder) -> list[str]:
+    return [method for method, stage in METHODS.items() if stage is None or folder.has(stage)]
+
+
+def require_method(folder: ModelFolder, method: str) -> str:
+    if method not in available_methods(folder):
+        why = f"Its {METHODS[method]} stage is not trained. " if method in METHODS else ""
+        raise UsageError(
+            f"{folder.path} has no method '{method}'. {why}Choose from: {', '.join(available_methods(folder))}."
+        )
+    return method

@@ -1,0 +1,45 @@
+"""From photos to tensors [1, 3, H, W] in 0..1, and the device that they go to."""
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional as F
+
+from raincap.errors import UsageError
+from raincap.media.images import to_float
+
+
+def to_tensor(photo: Image.Image) -> Tensor:
+    return torch.from_numpy(to_float(photo)).permute(2, 0, 1)[None]
+
+
+def to_square(photo: Image.Image, side: int) -> Tensor:
+    """The photo as a target encoder takes it: stretched to a square."""
+    return to_tensor(photo.resize((side, side), Image.Resampling.LANCZOS, reducing_gap=3))
+
+
+def shrink(photo: Image.Image, width: int, height: int) -> Tensor:
+    """Resize in floating point: behind a thick veil a scene spans a few grey levels, and rounding loses it."""
+    planes = [
+        photo.getchannel(band).convert("F").resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3)
+        for band in "RGB"
+    ]
+    return (torch.from_numpy(np.dstack(planes)) / 255).clamp(0, 1).permute(2, 0, 1)[None]
+
+
+def enlarge(images: Tensor, side: int) -> Tensor:
+    if images.shape[-2:] == (side, side):
+        return images
+    return F.interpolate(images, (side, side), mode="bicubic").clamp(0, 1)
+
+
+def find_device(name: str) -> torch.device:
+    """The device of that name. "auto" is the first CUDA GPU, or else the CPU."""
+    present = ["cpu", *(f"cuda:{number}" for number in range(torch.cuda.device_count()))]
+    present += ["cuda"] * torch.cuda.is_available() + ["mps"] * torch.backends.mps.is_available()
+    if name == "auto":
+        return torch.device("cuda" if "cuda" in present else "cpu")
+    if name not in present:
+        raise UsageError(f"This machine has no device '{name}'. Choose from: auto, {', '.join(present)}.")
+    return torch.device(name)

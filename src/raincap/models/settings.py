@@ -1,0 +1,80 @@
+"""What a model is made of. Recipes and model folders both hold these settings."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
+
+
+class Settings(BaseModel):
+    """Refuses a key that it does not know, so that a misspelling cannot pass for a default."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class RestorerSettings(Settings):
+    design: Literal["cascade", "pix2pix"] = "cascade"
+    # The channels at each level of the three U-Nets.
+    light: tuple[PositiveInt, ...] = Field((16, 24, 32, 48), min_length=2, max_length=8)
+    transmission: tuple[PositiveInt, ...] = Field((16, 32, 48, 64, 80), min_length=2, max_length=8)
+    streaks: tuple[PositiveInt, ...] = Field((24, 48, 72, 96), min_length=2, max_length=8)
+
+    @model_validator(mode="after")
+    def _fits_the_grid(self) -> Self:
+        if self.design == "cascade" and max(len(self.light), len(self.transmission)) > 7:
+            raise ValueError("the cascade's light and transmission U-Nets have at most 7 levels")
+        return self
+
+
+class SmolVLMSettings(Settings):
+    DECODING: ClassVar[set[str]] = {"prompt", "opening", "max_tokens"}  # These need no new training.
+
+    kind: Literal["smolvlm"] = "smolvlm"
+    name: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    revision: str = "main"
+    prompt: str = "Provide a one-sentence caption for the provided image."
+    opening: str = "A"  # The answer is begun with these words.
+    max_tokens: PositiveInt = 40
+    rank: PositiveInt = 16  # of the adapters that make the source encoder
+    blocks: PositiveInt = 6  # The first this many encoder blocks get adapters.
+
+
+class AttendTellSettings(Settings):
+    DECODING: ClassVar[set[str]] = {"beam", "length_penalty"}
+
+    kind: Literal["attend-tell"]
+    name: str = "microsoft/resnet-50"
+    revision: str = "main"
+    input_size: int = Field(256, ge=32)
+    grid: PositiveInt = 14  # The features are pooled to this side.
+    embedding: PositiveInt = 512
+    attention: PositiveInt = 512
+    hidden: PositiveInt = 512
+    context: PositiveInt | None = None  # The decoder first projects each feature to this size, to save work.
+    min_count: PositiveInt = 5  # Rarer words are left out of the vocabulary.
+    max_words: PositiveInt = 50
+    beam: PositiveInt = 5
+    length_penalty: float = Field(0.0, ge=0)  # Finished captions are ranked by log p / length^this.
+
+
+BackboneSettings = Annotated[SmolVLMSettings | AttendTellSettings, Field(discriminator="kind")]
+
+
+class ModelSettings(Settings):
+    backbone: BackboneSettings = SmolVLMSettings()
+    restorer: RestorerSettings = RestorerSettings()
+    # `matched` leaves a photo to the target encoder if restoring it moves the mean pixel less than this.
+    clear_below: float = Field(0.0, ge=0, le=1)
+
+    def shape(self, part: str) -> dict[str, Any]:
+        """The settings of "backbone" or "restorer" that trained weights depend on."""
+        return getattr(self, part).model_dump(mode="json", exclude=self.backbone.DECODING)
+
+
+def explain(error: ValidationError) -> str:
+    """Each fault with the key that it is at."""
+    faults = []
+    for fault in error.errors():
+        key = ".".join(str(part) for part in fault["loc"] if part not in ("smolvlm", "attend-tell"))
+        message = "unknown key" if fault["type"] == "extra_forbidden" else fault["msg"]
+        faults.append(f"{key}: {message}" if key else message)
+    return "; ".join(faults)
