@@ -1,0 +1,48 @@
+"""The paper's two losses, and the ones that the default recipe adds."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from raincap.models.filters import gaussian
+from raincap.models.restorer import Estimate
+from raincap.training.recipe import RestorationWeights
+from raincap.training.stage import Batch, Losses
+
+
+def layer_loss(estimate: Estimate, light: Tensor, transmission: Tensor, streaks: Tensor) -> Tensor:
+    """Eq. 7: ‖Â − A‖² + ‖T̂ − T‖² + ‖Ŝ − S‖², each as a mean over pixels."""
+    pairs = ((estimate.light, light), (estimate.transmission, transmission), (estimate.streaks, streaks))
+    return torch.stack([F.mse_loss(estimated, true) for estimated, true in pairs]).sum()
+
+
+def feature_loss(source: Tensor, target: Tensor) -> Tensor:
+    """Eq. 11: ‖F_S − F_T‖₁, as a mean over features."""
+    return F.l1_loss(source.float(), target.float())
+
+
+def structure_loss(restored: Tensor, clean: Tensor) -> Tensor:
+    """One minus SSIM's contrast and structure terms, at three scales. An encoder sees these more than levels."""
+    terms = []
+    with torch.autocast(clean.device.type, enabled=False):
+        for scale in (1, 2, 4):
+            x, y = F.avg_pool2d(restored, scale), F.avg_pool2d(clean, scale)
+            moments = gaussian(torch.stack([x, y, x * y, x * x + y * y]), 2)
+            mean_x, mean_y, product, squares = moments.unbind()
+            covariance, variances = product - mean_x * mean_y, squares - mean_x**2 - mean_y**2
+            terms.append(1 - ((2 * covariance + 1e-3) / (variances + 1e-3)).mean())
+    return torch.stack(terms).mean()
+
+
+def restoration_losses(estimate: Estimate, truth: Batch, weights: RestorationWeights) -> Losses:
+    """Each loss that has a weight and a truth, and under "loss" their weighted sum."""
+    terms = {"pixels": F.l1_loss(estimate.restored, truth["clean"])}
+    if weights.structure:
+        terms["structure"] = structure_loss(estimate.restored, truth["clean"])
+    if weights.layers and "light" in truth:
+        terms["layers"] = layer_loss(estimate, truth["light"], truth["transmission"], truth["streaks"])
+    if weights.log_transmission and "transmission" in truth:
+        true_log = truth["transmission"].clamp(min=1e-3).log()
+        terms["log_transmission"] = F.l1_loss(estimate.transmission.log(), true_log)
+    total = torch.stack([getattr(weights, name) * term for name, term in terms.items()]).sum()
+    return {"loss": total, **terms}

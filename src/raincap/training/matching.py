@@ -1,0 +1,61 @@
+"""Semantic visual feature matching (SVFMS, sections 4.4 and 4.5)."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from raincap.datasets.pairs import Pairs
+from raincap.models.backbone import Backbone, View
+from raincap.models.encoders import NewEncoder
+from raincap.models.pixels import enlarge
+from raincap.training.losses import feature_loss, restoration_losses
+from raincap.training.recipe import MatchSchedule
+from raincap.training.restoring import PairStage
+from raincap.training.stage import Batch, Losses, Progress
+
+
+class MatchStage(PairStage):
+    """Trains the restorer and the source encoder together; with no restorer, the paper's NIC_S."""
+
+    schedule: MatchSchedule
+    trained: NewEncoder
+
+    def __init__(
+        self, encoder: NewEncoder, backbone: Backbone, pairs: Pairs, schedule: MatchSchedule
+    ) -> None:
+        super().__init__(pairs, schedule)
+        self.trained, self.backbone = encoder, backbone
+        self.side = schedule.window or backbone.input_size  # of what the encoder sees
+        for depth in schedule.depths:
+            backbone.check_view(self.side, depth)
+
+    def train(self, mode: bool = True) -> "MatchStage":
+        super().train(mode)
+        self.backbone.eval()
+        return self
+
+    def rate_of(self, name: str) -> float:
+        return self.schedule.restorer_rate if name.startswith("restorer.") else 1.0
+
+    def forward(self, batch: Batch, progress: Progress) -> Losses:
+        schedule, rng = self.schedule, np.random.default_rng([progress.seed, 1])
+        window = self.window(progress, int(rng.choice(schedule.magnify)))
+        truth = {name: window.cut(images) for name, images in batch.items()}
+        losses: Losses = {}
+        seen = truth["rainy"]
+        if self.trained.restorer:
+            estimate = self.trained.restorer(batch["rainy"], window)  # Eq. 9
+            losses = restoration_losses(estimate, truth, schedule.losses)
+            seen = estimate.restored.clamp(0, 1)
+
+        view = View(schedule.depths[-1], (rng.random(), rng.random()))
+        if self.training:  # Validation stays at the last depth, so that its figures can be compared.
+            view = replace(
+                view, depth=schedule.depths[progress.step * len(schedule.depths) // schedule.steps]
+            )
+        source = self.backbone.encode(enlarge(seen, self.side), self.trained.source, view)  # Eq. 10
+        with torch.no_grad():
+            target = self.backbone.encode(enlarge(truth["clean"], self.side), None, view)
+        features = feature_loss(source, target)
+        return {**losses, "features": features, "loss": features + losses.get("loss", 0.0)}

@@ -1,0 +1,166 @@
+"""Recipes: TOML files that say what to train, and how."""
+
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
+
+from raincap.errors import DataError, UsageError
+from raincap.models.settings import ModelSettings, Settings, explain
+from raincap.weather.presets import find_preset
+
+PACKAGED = Path(__file__).parent.parent / "recipes"
+
+
+def _known_weather(name: str) -> str:
+    find_preset(name)
+    return name
+
+
+Weather = Annotated[str, AfterValidator(_known_weather)]
+
+
+class Schedule(Settings):
+    """What the loop needs to know of any stage."""
+
+    steps: PositiveInt = 1000
+    batch: PositiveInt = 8  # over all processes together
+    optimizer: Literal["adam", "muon"] = "adam"
+    learning_rate: PositiveFloat = 1e-3
+    warmup: NonNegativeInt = 0  # steps
+    decay: float = Field(0.0, ge=0, le=1)  # The rate falls to zero over this last share of the steps.
+    clip: PositiveFloat | None = None  # largest norm of the gradient
+    photos: PositiveInt | None = None  # Train on only the first this many.
+    validation_photos: PositiveInt = 32  # held out from training
+    validate_every: PositiveInt = 500  # steps
+
+
+class PairSchedule(Schedule):
+    size: int = Field(256, ge=16)  # Photos are resized to this square.
+    window: int | None = Field(None, ge=16)  # A random square of this side is trained on.
+
+    @model_validator(mode="after")
+    def _window_fits(self) -> Self:
+        if self.window and self.window > self.size:
+            raise ValueError("window is larger than size")
+        return self
+
+
+class RestorationWeights(Settings):
+    """The weight of each loss on the restorer's output."""
+
+    layers: NonNegativeFloat = 0.0  # Eq. 7
+    log_transmission: NonNegativeFloat = 0.0
+    pixels: NonNegativeFloat = 0.0
+    structure: NonNegativeFloat = 0.0
+
+
+class RestorerSchedule(PairSchedule):
+    losses: RestorationWeights = RestorationWeights(layers=1.0)
+    start_from: str | None = None  # a model, by name or folder, whose restorer is the starting point
+
+
+class MatchSchedule(PairSchedule):
+    losses: RestorationWeights = RestorationWeights()  # beside Eq. 11
+    # The encoder sees a window of this side at each of these magnifications in turn.
+    magnify: tuple[PositiveInt, ...] = Field((1,), min_length=1)
+    # Eq. 11 is applied after this many encoder blocks, each for an equal share of the steps. 0 is the features.
+    depths: tuple[NonNegativeInt, ...] = Field((0,), min_length=1)
+    restorer_rate: NonNegativeFloat = 1.0  # the restorer's learning rate, as a share of the encoder's
+
+
+class CaptionSchedule(Schedule):
+    """A batch counts photos, each with `captions` of its captions."""
+
+    captions: PositiveInt = 5
+    dropout: float = Field(0.5, ge=0, lt=1)
+    coverage: NonNegativeFloat = 1.0  # the weight of the doubly stochastic penalty
+
+
+class TuneSchedule(CaptionSchedule):
+    stages: int = Field(3, ge=1, le=4)  # The last this many of the ResNet's stages are tuned.
+    encoder_rate: PositiveFloat = 0.25  # as a share of the decoder's learning rate
+
+
+class TargetSchedule(CaptionSchedule):
+    cache_features: bool = True  # Run the frozen encoder once for each photo, and keep the result on disk.
+    tune: TuneSchedule | None = None  # then go on with the encoder learning too
+
+
+class Evaluation(Settings):
+    """How `raincap reproduce` measures."""
+
+    weather: Weather = "paper"
+    # At most this many. A set that lacks a test split gives them up from its validation split.
+    test_photos: PositiveInt = 5000
+
+
+class Stages(Settings):
+    target: TargetSchedule | None = None
+    restorer: RestorerSchedule | None = None
+    source: MatchSchedule | None = None
+    match: MatchSchedule | None = None
+
+
+class Recipe(ModelSettings):
+    format_version: Literal[1] = 1
+    seed: NonNegativeInt = 0
+    weather: Weather = "paper"
+    store_as: Literal["float32", "float16"] = "float32"
+    train: Stages
+    evaluate: Evaluation = Evaluation()
+
+
+def read_recipe(recipe: str | Path, changes: Sequence[str] = (), steps: int | None = None) -> Recipe:
+    """Read the packaged recipe of that name, or else the file at that path.
+
+    Each of `changes` is "dotted.key=value". `steps` caps the steps of every stage.
+    """
+    packaged = {file.stem: file for file in sorted(PACKAGED.glob("*.toml"))}
+    path = packaged.get(str(recipe), Path(recipe))
+    if not path.is_file():
+        raise DataError(f"{recipe}: no such recipe. Give a TOML file, or one of: {', '.join(packaged)}.")
+    try:
+        fields = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise DataError(f"{path}: not a UTF-8 TOML file: {error}") from error
+    for change in changes:
+        _apply(change, fields)
+    try:
+        read = Recipe.model_validate(fields)
+        return read if steps is None else Recipe.model_validate(_capped(read.model_dump(), steps))
+    except ValidationError as error:
+        raise DataError(f"{path}: {explain(error)}") from error
+
+
+def _apply(change: str, fields: dict[str, Any]) -> None:
+    dotted, equals, text = change.partition("=")
+    *sections, key = dotted.strip().split(".")
+    for section in sections:
+        fields = fields.setdefault(section, {})
+        if not isinstance(fields, dict):
+            raise UsageError(f"--set {change}: '{section}' is a value, not a section.")
+    if not equals:
+        raise UsageError(f"--set {change}: expected KEY=VALUE.")
+    try:
+        fields[key] = tomllib.loads(f"value = {text}")["value"]
+    except ValueError:  # The shell has taken the quotes off a string.
+        fields[key] = text
+
+
+def _capped(fields: dict[str, Any], steps: int) -> dict[str, Any]:
+    capped = {
+        key: _capped(value, steps) if isinstance(value, dict) else value for key, value in fields.items()
+    }
+    return capped | {"steps": min(steps, capped["steps"])} if "steps" in capped else capped
