@@ -1,0 +1,134 @@
+"""Where a photo's depth comes from: the built-in prior, a folder of maps, or a depth model."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Callable
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from raincap.errors import ImageError, UsageError
+from raincap.media.formats import SUFFIXES
+from raincap.media.images import MAX_PIXELS, load_image
+from raincap.weather.equation import Pixels
+
+# Gives a 2-D map of any size that is larger where the scene is farther, or None for the built-in prior.
+DepthSource = Callable[[Image.Image, Path], Pixels | None]
+
+RECOMMENDED_MODEL = "depth-anything/Depth-Anything-V2-Small-hf"
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_NEAREST = 0.1  # Inverse depth has no unit, so its nearest point is put at this share of its farthest.
+_GREY_SLACK = 8  # 8-bit levels by which lossy compression may part the channels of a grey map.
+
+
+def open_depth(spec: str, *, bright_is_near: bool = False, device: str = "cpu") -> DepthSource:
+    """Open "prior", a folder of depth maps, or a Hugging Face depth model by name or folder.
+
+    `bright_is_near` says that the maps hold inverse depth. `device` is where a model runs.
+    """
+    folder = Path(spec)
+    is_folder = spec not in ("", "prior") and folder.is_dir()
+    if is_folder and not (any(folder.glob("*.safetensors")) or any(folder.glob("preprocessor_config.json"))):
+        return DepthMaps(folder, bright_is_near)
+    if bright_is_near:
+        raise UsageError(
+            f"Only a folder of depth maps can be read as bright-is-near, and '{spec}' is not one."
+        )
+    if spec == "prior":
+        return _prior
+    if not is_folder and (not _HUB_NAME.fullmatch(spec) or folder.exists()):
+        raise UsageError(
+            f"The depth '{spec}' is not 'prior', a folder, or a model's name such as {RECOMMENDED_MODEL}."
+        )
+    from raincap.weather.depth_model import DepthModel  # Imports torch.
+
+    return DepthModel(spec, device)
+
+
+def from_inverse(inverse: Pixels) -> Pixels:
+    """Depth from inverse depth of unknown scale and offset."""
+    nearness = (inverse - inverse.min()) / max(float(np.ptp(inverse)), 1e-12)
+    return (1 / (1 + (1 / _NEAREST - 1) * nearness)).astype(np.float32)
+
+
+def _prior(photo: Image.Image, path: Path) -> None:
+    """The prior is random, so it is drawn with the rest of the weather."""
+    return None
+
+
+class DepthMaps:
+    """Maps named after their photos, in one folder or in subfolders named like the photos' own."""
+
+    def __init__(self, folder: Path, bright_is_near: bool = False) -> None:
+        self.folder, self.bright_is_near = folder, bright_is_near
+        self.files = sorted(
+            Path(parent, name)
+            for parent, _, names in os.walk(folder)
+            for name in names
+            if Path(name).suffix.lower() in SUFFIXES | {".npy"} and not name.startswith(".")
+        )
+        if not self.files:
+            raise UsageError(f"{folder} holds neither depth maps (images or .npy files) nor a depth model.")
+        self._by_place: dict[tuple[str, ...], list[Path]] = {}
+        for file in self.files:
+            self._by_place.setdefault(_place(file.relative_to(folder)), []).append(file)
+
+    def __call__(self, photo: Image.Image, path: Path) -> Pixels:
+        file = self._find(path)
+        try:
+            values = _read_array(file) if file.suffix.lower() == ".npy" else _read_picture(file)
+            if not np.isfinite(values).all():
+                raise ImageError(f"{file}: holds NaN or infinite values")
+            if self.bright_is_near:
+                return from_inverse(values)
+            if values.min() < 0 or not values.any():
+                raise ImageError(
+                    f"{file}: {'holds negative values' if values.any() else 'is zero everywhere'}"
+                )
+        except ImageError as error:
+            raise ImageError(f"{path}: bad depth map {error}") from error
+        return values
+
+    def _find(self, path: Path) -> Path:
+        """The map that shares the longest end of the photo's path. An array wins over its preview."""
+        place = _place(Path(os.path.abspath(path)))  # noqa: PTH100  A link keeps its own name.
+        for start in range(len(place)):
+            files = self._by_place.get(place[start:], [])
+            files = [file for file in files if file.suffix.lower() == ".npy"] or files
+            if len(files) > 1:
+                raise ImageError(f"{path}: has several depth maps, {' and '.join(map(str, files))}")
+            if files:
+                return files[0]
+        raise ImageError(f"{path}: no depth map such as {self.folder / path.stem}.png or .npy")
+
+
+def _place(path: Path) -> tuple[str, ...]:
+    return tuple(unicodedata.normalize("NFC", part) for part in (*path.parent.parts, path.stem))
+
+
+def _read_array(file: Path) -> Pixels:
+    try:
+        array = np.lib.format.open_memmap(file, mode="r")  # Never unpickles, and reads only the header yet.
+    except Exception as error:  # A damaged header raises whatever its parser does.
+        raise ImageError(f"{file}: not a readable array of numbers ({error})") from error
+    shape = array.shape
+    if array.ndim == 3 and 1 in (shape[0], shape[2]):
+        array = array[..., 0] if shape[2] == 1 else array[0]
+    if array.ndim != 2 or array.dtype.kind not in "uif" or not 0 < array.size <= MAX_PIXELS:
+        raise ImageError(f"{file}: expected H×W numbers, not {array.dtype} of shape {shape}")
+    with np.errstate(over="ignore"):  # What overflows is refused as infinite.
+        return np.array(array, dtype=np.float32, order="C")
+
+
+def _read_picture(file: Path) -> Pixels:
+    if np.ptp(np.asarray(load_image(file)), axis=2).max() > _GREY_SLACK:
+        raise ImageError(f"{file}: is in colour; save the depth itself, as grey or as .npy")
+    # load_image has vetted the file, but keeps only 8 bits.
+    values = cv2.imdecode(np.fromfile(file, np.uint8), cv2.IMREAD_ANYDEPTH | cv2.IMREAD_ANYCOLOR)
+    if values is None:
+        raise ImageError(f"{file}: cannot be read at full precision; save it as PNG or .npy")
+    return (values[..., 1] if values.ndim == 3 else values).astype(np.float32)
