@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from raincap.cli import caption, derain, score, train
+from raincap.cli import caption, derain, evaluate, reproduce, score, synth, train
 from raincap.errors import RaincapError, UsageError
 
 app = typer.Typer(
@@ -16,8 +16,11 @@ app = typer.Typer(
 )
 app.command()(caption.caption)
 app.command()(derain.derain)
+app.command()(synth.synth)
 app.command()(score.score)
+app.command()(evaluate.evaluate)
 app.command()(train.train)
+app.command()(reproduce.reproduce)
 
 
 @app.callback()

@@ -1,0 +1,153 @@
+"""Turning photos into rainy copies or a heavy-rain data set, in parallel and resumably."""
+
+import hashlib
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
+from pathlib import Path
+
+from raincap.datasets.caption_layouts import is_file
+from raincap.datasets.captions import CaptionedImage
+from raincap.datasets.rainy_format import MANIFEST, METADATA, PARTS, SPLIT_FOLDERS, Entry, Settings, write_index
+from raincap.datasets.rainy_journal import Journal, read_journal
+from raincap.datasets.rainy_photo import make_photo
+from raincap.datasets.records import name_some, repeated
+from raincap.errors import DataError, ImageError, UsageError
+from raincap.media.files import output_names
+from raincap.weather.depth_sources import DepthSource
+
+_INDEX = (MANIFEST, *(f"{split}/{METADATA}" for split in SPLIT_FOLDERS))
+_UNFIT = re.compile(r"[\\\ud800-\udfff]|::")  # What readers of the metadata would not take as part of a name.
+_log = logging.getLogger(__name__)
+
+
+class SynthJob:
+    """Plans on creation and writes only in `run`. Between the two, check `touched` and `foreign`."""
+
+    def __init__(
+        self, items: Sequence[CaptionedImage], folder: Path, settings: Settings, *, overwrite: bool = False
+    ) -> None:
+        self.folder, self.settings = folder, settings
+        before = read_journal(folder)
+        if before and before.settings != settings and not overwrite:
+            raise UsageError(
+                f"{folder} was made with {_differences(before.settings, settings)}; "
+                "pass --overwrite or choose another --output"
+            )
+        planned = {_files(entry, settings)["rainy"]: entry for entry in _entries(items, settings)}
+        self.sources = {key: item.path for key, item in zip(planned, items, strict=True)}
+
+        earlier = before.entries if before and before.settings == settings else {}
+        afresh = overwrite and before is not None and before.finished  # Else even --overwrite resumes.
+        self.foreign: list[Path] = []  # Outputs that no earlier run made from the same photo.
+        for key, entry in planned.items():
+            if key not in earlier or earlier[key].source_sha256 != entry.source_sha256:
+                self.foreign += self._paths(entry).values()
+            elif not afresh and all(map(is_file, self._paths(entry).values())):
+                entry.made = earlier[key].made
+        self._index = [folder / name for name in _INDEX] if settings.layers else []
+        self.foreign += [] if earlier else self._index
+
+        # Earlier photos stay, unless they now have another name or split: a set must not hold one twice.
+        again = {(entry.source_id, entry.source_sha256) for entry in planned.values()}
+        kept = {
+            key: entry
+            for key, entry in earlier.items()
+            if key in planned or (entry.source_id, entry.source_sha256) not in again
+        }
+        # Sorted, so that the index does not depend on how many runs it took.
+        self.journal = Journal(settings=settings, entries=dict(sorted((kept | planned).items())))
+        self.pending = [key for key, entry in planned.items() if entry.made is None]
+
+        self._stale: list[Path] = []
+        if before and before.settings.layers:
+            dropped = [entry for key, entry in before.entries.items() if key not in kept]
+            names = [*_INDEX, *(entry.file(part) for entry in dropped for part in PARTS)]
+            self._stale = [folder / name for name in names]
+        outputs = [path for entry in planned.values() for path in self._paths(entry).values()]
+        self.touched = [*outputs, *self._index, *self._stale]  # All that may be written or deleted.
+
+    def run(self, depth: DepthSource, workers: int = 1) -> Iterator[ImageError | None]:
+        """Yield once for each pending photo: its error, or None when it is written."""
+        self._clear()
+        self.journal.save(self.folder)
+        # Threads, because NumPy, OpenCV and Pillow release the GIL, and one depth model serves them all.
+        pool = ThreadPoolExecutor(workers)
+        try:
+            tasks = {
+                pool.submit(
+                    make_photo, self.sources[key], self._paths(self.journal.entries[key]), self.settings, depth
+                ): key
+                for key in self.pending
+            }
+            for task in as_completed(tasks):
+                try:
+                    self.journal.note(self.folder, tasks[task], task.result())
+                except ImageError as error:
+                    del self.journal.entries[tasks[task]]
+                    yield error
+                else:
+                    yield None
+        finally:
+            pool.shutdown(cancel_futures=True)
+        made = [entry for entry in self.journal.entries.values() if entry.made]
+        if self.settings.layers and made:
+            write_index(self.folder, self.settings, made)
+        self.journal.finished = True
+        self.journal.save(self.folder)
+
+    def _paths(self, entry: Entry) -> dict[str, Path]:
+        return {part: self.folder / name for part, name in _files(entry, self.settings).items()}
+
+    def _clear(self) -> None:
+        """Delete a replaced set, the index that is about to be wrong, and what a kill left half written."""
+        for path in (*self._index, *self._stale):
+            path.unlink(missing_ok=True)
+        for parent in {path.parent for path in self.touched}:
+            for partial in parent.glob(f".{'[0-9a-f]' * 12}.partial"):
+                partial.unlink(missing_ok=True)
+
+
+def _files(entry: Entry, settings: Settings) -> dict[str, str]:
+    return {part: entry.file(part) for part in PARTS} if settings.layers else {"rainy": f"{entry.name}.png"}
+
+
+def _entries(items: Sequence[CaptionedImage], settings: Settings) -> list[Entry]:
+    paths = [Path(_UNFIT.sub("_", item.path.as_posix())) for item in items]
+    if twice := repeated(map(str, paths)):
+        raise DataError(f"These photos are listed more than once: {name_some(twice)}.")
+    names = output_names(paths, tags=())
+    default = "unsplit" if any(item.split for item in items) else "train"
+    entries = [
+        Entry(
+            name=names[path],
+            source_id=_UNFIT.sub("_", item.id),
+            source_sha256=_digest(item.path),
+            split=item.split or default,
+            captions=list(item.captions),
+            extra=dict(item.extra),
+        )
+        for item, path in zip(items, paths, strict=True)
+    ]
+    for split, folder in sorted({(entry.split, entry.folder) for entry in entries}):
+        if split != folder:
+            _log.warning("photos of the split '%s' go into %s/; their 'split' field tells them apart", split, folder)
+    for item, entry in zip(items, entries, strict=True):
+        if entry.name != item.path.stem and not settings.layers:
+            _log.warning("%s is written as %s.png to keep the outputs apart", item.path, entry.name)
+    return entries
+
+
+def _digest(path: Path) -> str:
+    """Empty for a file that cannot be read, which gets its error when its turn comes."""
+    if is_file(path):
+        with suppress(OSError), path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    return ""
+
+
+def _differences(old: Settings, new: Settings) -> str:
+    pairs = ((name, value, getattr(new, name)) for name, value in old)
+    return ", ".join(f"{name.replace('_', '-')} {was} (now {now})" for name, was, now in pairs if was != now)
