@@ -62,9 +62,7 @@ def test_every_form_gives_the_same_set(tmp_path, name, windows):
     text = "\ufeff\r\n" + FORMS[name].replace("\n", "\r\n\r\n") if windows else FORMS[name]
     write(tmp_path, {name: text} | {f"photos/{image}": "" for image in SET})
     items = read_captions(tmp_path)
-    assert {item.path: item.captions for item in items} == {
-        tmp_path / "photos" / n: t for n, t in SET.items()
-    }
+    assert {item.path: item.captions for item in items} == {tmp_path / "photos" / n: t for n, t in SET.items()}
     assert read_captions(tmp_path / name) == items
 
 
@@ -117,9 +115,7 @@ def test_karpathy_restval_is_training_data(tmp_path):
 
 def test_flickr_split_lists(tmp_path):
     tokens = "".join(f"{n}.jpg#0\tA dog .\n" for n in range(4))
-    files = {
-        f"Flickr_8k.{split}Images.txt": f"{n}.jpg\r\n" for n, split in enumerate(["train", "dev", "test"])
-    }
+    files = {f"Flickr_8k.{split}Images.txt": f"{n}.jpg\r\n" for n, split in enumerate(["train", "dev", "test"])}
     files |= {"Flickr8k.token.txt": tokens, "Flickr8k.lemma.token.txt": tokens}
     write(tmp_path / "Flickr8k_text", files)
     write(tmp_path, {"Flicker8k_Dataset/1.jpg": ""})

@@ -105,10 +105,7 @@ def test_exif_orientation_is_applied_exactly_once(format, orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
     stored = Image.fromarray(STORED[orientation])
-    if format == "HEIC":
-        data = encode(stored, format, exif=exif.tobytes())
-    else:
-        data = encode(stored, format, exif=exif)
+    data = encode(stored, format, exif=exif.tobytes()) if format == "HEIC" else encode(stored, format, exif=exif)
     assert difference(data, PHOTO) < 4
     assert difference(load_image(data), PHOTO) < 4
 
@@ -159,9 +156,7 @@ def test_one_bit_palette_and_cmyk():
 @pytest.mark.parametrize(("colour", "rgb"), [(PHOTO, PHOTO), (GREY, GREY_RGB)])
 def test_alpha_is_laid_over_white(colour, rgb):
     alpha = NOISE[..., :1] / 255
-    assert (
-        difference(encode(np.dstack([colour, NOISE[..., 0]]), "PNG"), rgb * alpha + 255 * (1 - alpha)) < 0.5
-    )
+    assert difference(encode(np.dstack([colour, NOISE[..., 0]]), "PNG"), rgb * alpha + 255 * (1 - alpha)) < 0.5
 
 
 @pytest.mark.parametrize(

@@ -81,8 +81,7 @@ def test_bleu_interval_is_that_of_rescoring_resampled_sets():
     rng = random.Random(0)
     draws = [rng.choices(range(60), k=60) for _ in range(80)]
     rescored = [
-        Scorer([references[n] for n in draw]).score([candidates[n] for n in draw]).values["Bleu_1"]
-        for draw in draws
+        Scorer([references[n] for n in draw]).score([candidates[n] for n in draw]).values["Bleu_1"] for draw in draws
     ]
     low, high = scores.intervals["Bleu_1"]
     assert sum(low <= value <= high for value in rescored) >= 70
@@ -121,9 +120,7 @@ def test_meteor_without_wordnet_says_how_to_get_it(monkeypatch, tmp_path):
     nltk = pytest.importorskip("nltk")
     monkeypatch.delenv("WNSEARCHDIR", raising=False)
     monkeypatch.setattr(nltk.data, "path", [])
-    monkeypatch.setattr(
-        nltk.corpus, "wordnet", nltk.corpus.LazyCorpusLoader("wordnet", nltk.corpus.CorpusReader)
-    )
+    monkeypatch.setattr(nltk.corpus, "wordnet", nltk.corpus.LazyCorpusLoader("wordnet", nltk.corpus.CorpusReader))
     monkeypatch.setattr(meteor, "_SYSTEM_WORDNET", tmp_path)
     monkeypatch.setattr(meteor, "_wordnet", meteor._wordnet.__wrapped__)
     scores = Scorer([["a dog"]]).score(["a dog"], meteor=True)

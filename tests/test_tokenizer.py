@@ -38,9 +38,7 @@ def test_known_cases(text, expected):
 @pytest.mark.skipif(not shutil.which("java"), reason="needs Java")
 def test_agrees_with_the_java_tokeniser():
     oracle = pytest.importorskip("pycocoevalcap.tokenizer.ptbtokenizer").PTBTokenizer()
-    words = (
-        "dog Rain man's isn't they're kids' 3 4x4 2.5 1950s 10-speed two-tone red/blue TV t.v. St. etc. café"
-    )
+    words = "dog Rain man's isn't they're kids' 3 4x4 2.5 1950s 10-speed two-tone red/blue TV t.v. St. etc. café"
     shapes = ["{}"] * 8 + ["{},", "{}.", "{};", "{}:", "{}!", "({})", '"{}"', "{} -", "{} ,", "{}..."]
     rng = random.Random(0)
     texts = [*CASES] + [

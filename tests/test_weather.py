@@ -188,3 +188,14 @@ def test_each_parameter_acts(kind, name):
 def test_camera_noise_has_the_stated_deviation():
     recorded = Camera(noise=0.05).record(np.full((100, 100, 3), 0.5, np.float32), rng(0))
     assert recorded.std() == pytest.approx(0.05, rel=0.03)
+
+
+@pytest.mark.parametrize("depth", [np.full((4, 4), np.nan), -np.ones((4, 4)), np.ones((4, 4, 3)), np.ones((0, 4))])
+def test_add_rain_refuses_a_depth_that_is_not_a_map(depth):
+    with pytest.raises(raincap.UsageError, match="depth"):
+        raincap.add_rain(np.zeros((8, 8, 3), np.uint8), depth=depth)
+
+
+def test_add_rain_takes_depth_of_any_number_type():
+    photo, depth = np.full((8, 8, 3), 90, np.uint8), np.arange(16).reshape(4, 4)
+    assert raincap.add_rain(photo, depth=depth) == raincap.add_rain(photo, depth=depth / 1.0)

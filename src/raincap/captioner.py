@@ -51,13 +51,9 @@ class Captioner:
     def caption(self, images: ImageSource, *, method: str = ..., batch_size: int = ...) -> Caption: ...  # type: ignore[overload-overlap]
 
     @overload
-    def caption(
-        self, images: Iterable[ImageSource], *, method: str = ..., batch_size: int = ...
-    ) -> list[Caption]: ...
+    def caption(self, images: Iterable[ImageSource], *, method: str = ..., batch_size: int = ...) -> list[Caption]: ...
 
-    def caption(
-        self, images: Any, *, method: str = "matched", batch_size: int = 16
-    ) -> Caption | list[Caption]:
+    def caption(self, images: Any, *, method: str = "matched", batch_size: int = 16) -> Caption | list[Caption]:
         """Caption a path, bytes, a PIL image or an array; or many of them, for a list of captions.
 
         Raises ImageError if one cannot be read. `stream` goes on past it instead.

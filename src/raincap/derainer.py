@@ -42,18 +42,14 @@ class Derainer:
     @torch.no_grad()
     def derain(self, image: ImageSource, *, layers: bool = False) -> Restoration:
         photo = load_image(image)
-        scale = min(
-            1.0, math.sqrt(_WORKING_AREA / (photo.width * photo.height)), _WORKING_SIDE / max(photo.size)
-        )
+        scale = min(1.0, math.sqrt(_WORKING_AREA / (photo.width * photo.height)), _WORKING_SIDE / max(photo.size))
         rainy = shrink(photo, *(max(1, round(side * scale)) for side in photo.size))
         estimate = self.restorer(rainy.to(self.device))
         restored = _to_image(estimate.restored) if scale == 1 else _at_full_size(photo, rainy, estimate)
         if not layers:
             return Restoration(restored)
         maps = (estimate.light, estimate.transmission, estimate.streaks)
-        return Restoration(
-            restored, *(_to_image(each).resize(photo.size, Image.Resampling.BILINEAR) for each in maps)
-        )
+        return Restoration(restored, *(_to_image(each).resize(photo.size, Image.Resampling.BILINEAR) for each in maps))
 
 
 def load_restorer(model: str | Path = "default", *, device: str = "auto") -> Derainer:

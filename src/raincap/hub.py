@@ -28,18 +28,14 @@ def fetch(name: str, revision: str = "main", needs: Sequence[str] = ()) -> Path:
         for candidate in revisions:
             try:
                 folder = Path(
-                    snapshot_download(
-                        name, revision=candidate, allow_patterns=_PATTERNS, local_files_only=offline
-                    )
+                    snapshot_download(name, revision=candidate, allow_patterns=_PATTERNS, local_files_only=offline)
                 )
             except Exception as error:  # The hub raises its HTTP client's errors as well as its own.
                 failure = error
                 continue
             if _is_whole(folder, needs):
                 if revision not in ("main", folder.name):
-                    _log.warning(
-                        "%s: using revision %s, but the model was trained on %s", name, folder.name, revision
-                    )
+                    _log.warning("%s: using revision %s, but the model was trained on %s", name, folder.name, revision)
                 return folder
     cause = str(failure).strip().partition("\n")[0] if failure else "it has no safetensors weights"
     raise ModelError(
@@ -59,9 +55,7 @@ def reading(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
-        remedy = (
-            "Copy it again." if Path(name).is_dir() else f"Delete {_cache_folder(name)} to download it again."
-        )
+        remedy = "Copy it again." if Path(name).is_dir() else f"Delete {_cache_folder(name)} to download it again."
         raise ModelError(f"Cannot read {name}: {str(error).strip().splitlines()[0]} {remedy}") from error
     finally:
         transformers_logging.set_verbosity(verbosity)
@@ -72,9 +66,7 @@ def reading(name: str) -> Iterator[None]:
 def require_type(folder: Path, name: str, wanted: str) -> None:
     found = json.loads((folder / "config.json").read_bytes()).get("model_type")
     if found != wanted:
-        raise ModelError(
-            f"{name} is a model of type '{found}', and this backbone needs one of type '{wanted}'."
-        )
+        raise ModelError(f"{name} is a model of type '{found}', and this backbone needs one of type '{wanted}'.")
 
 
 def _is_whole(folder: Path, needs: Sequence[str]) -> bool:

@@ -31,9 +31,7 @@ class Method(StrEnum):
 def caption(
     paths: common.Paths,
     model: common.Model = "default",
-    method: Annotated[
-        Method, typer.Option(help="How to deal with the rain; plain ignores it.")
-    ] = Method.MATCHED,
+    method: Annotated[Method, typer.Option(help="How to deal with the rain; plain ignores it.")] = Method.MATCHED,
     format: Annotated[
         Format | None, typer.Option(help="By default text, or what the suffix of --output implies.")
     ] = None,
@@ -54,9 +52,7 @@ def caption(
 
     results: Iterable[CaptionLike | ImageError] = common.errors_if_none_readable(photos)
     if not results:
-        results = raincap.load(model, device=device).stream(
-            photos, method=method.value, batch_size=batch_size
-        )
+        results = raincap.load(model, device=device).stream(photos, method=method.value, batch_size=batch_size)
 
     interrupted = False
     with _open_output(output) as stream:

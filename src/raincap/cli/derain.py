@@ -14,9 +14,7 @@ from raincap.media.results import report
 
 def derain(
     paths: common.Paths,
-    output: Annotated[
-        Path, typer.Option(metavar="DIR", help="Folder that gets a <stem>.png for each photo.")
-    ],
+    output: Annotated[Path, typer.Option(metavar="DIR", help="Folder that gets a <stem>.png for each photo.")],
     layers: Annotated[
         bool,
         typer.Option("--layers", help="Also write the light, transmission and streaks as .A, .T and .S.png."),
@@ -30,9 +28,7 @@ def derain(
 
     photos = find_images(paths, skip=output)
     tags = ("", *LAYER_TAGS) if layers else ("",)
-    targets = {
-        photo: [output / f"{stem}{tag}.png" for tag in tags] for photo, stem in output_names(photos).items()
-    }
+    targets = {photo: [output / f"{stem}{tag}.png" for tag in tags] for photo, stem in output_names(photos).items()}
     common.check_outputs((path for group in targets.values() for path in group), photos, overwrite=overwrite)
     errors = common.errors_if_none_readable(photos)
     for problem in errors:

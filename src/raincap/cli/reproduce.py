@@ -14,7 +14,8 @@ def reproduce(
     recipe: shared.RecipeName,
     data: Annotated[Path, typer.Option(metavar="DIR", help="A captioned set: its folder or its caption file.")],
     output: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Gets the model, Table I and the report.", show_default="runs/RECIPE")
+        Path | None,
+        typer.Option(metavar="DIR", help="Gets the model, Table I and the report.", show_default="runs/RECIPE"),
     ] = None,
     images: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The photos, if they are not beside the captions.")

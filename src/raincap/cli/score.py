@@ -41,12 +41,8 @@ def score(
         Path,
         typer.Argument(metavar="RESULTS", help="Captions to score: JSON Lines, CSV or a COCO results list."),
     ],
-    references: Annotated[
-        Path, typer.Option(metavar="FILE", help="A caption file, or a folder that holds one.")
-    ],
-    split: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Use only this split, such as test.")
-    ] = None,
+    references: Annotated[Path, typer.Option(metavar="FILE", help="A caption file, or a folder that holds one.")],
+    split: Annotated[str | None, typer.Option(metavar="NAME", help="Use only this split, such as test.")] = None,
     against: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Other results, to compare by a paired test.")
     ] = None,

@@ -27,7 +27,7 @@ def train(
     stage: Annotated[
         StageChoice,
         typer.Argument(
-            help="restorer, then match. source is matching with no restorer. target trains an attend-and-tell captioner."
+            help="restorer, then match. source matches with no restorer. target trains an attend-and-tell captioner."
         ),
     ],
     recipe: shared.RecipeName = "default",

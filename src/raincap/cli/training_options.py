@@ -22,9 +22,7 @@ if TYPE_CHECKING:
     from raincap.training.loop import RunOptions
     from raincap.training.recipe import Recipe
 
-RecipeName = Annotated[
-    str, typer.Argument(metavar="RECIPE", help="A TOML file, or default, paper, flickr8k or smoke.")
-]
+RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A TOML file, or default, paper, flickr8k or smoke.")]
 Changes = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a recipe key, such as seed=1.")
 ]
@@ -62,9 +60,7 @@ def readable(photos: Sequence[Path]) -> list[Path]:
     return usable
 
 
-def readable_splits(
-    source: Path, images: Path | None, recipe: "Recipe", *, with_test: bool
-) -> tuple["Splits", int]:
+def readable_splits(source: Path, images: Path | None, recipe: "Recipe", *, with_test: bool) -> tuple["Splits", int]:
     """The splits of a captioned set without its unreadable photos, and the number of those."""
     from raincap.datasets.captions import read_captions, require_images
     from raincap.datasets.splits import Splits, split_set

@@ -84,9 +84,7 @@ def _karpathy(path: Path, document: Row) -> list[Entry]:
             name = f"{records.file_name(image['filepath']).rstrip('/')}/{name}"
         captions = []
         for _, sentence in _objects(image, "sentences", where):
-            captions += _captions(
-                sentence.get("raw") or " ".join(_captions(sentence.get("tokens"), where)), where
-            )
+            captions += _captions(sentence.get("raw") or " ".join(_captions(sentence.get("tokens"), where)), where)
         image_id = name if image.get("cocoid") is None else records.id_text(image["cocoid"])
         extra = _others(image, "filename", "filepath", "sentences", "sentids", "split", "cocoid")
         entries.append(Entry(image_id, name, captions, split_name(image.get("split")), extra))
@@ -101,9 +99,7 @@ def _flickr_tokens(path: Path, text: str) -> list[Entry]:
         if not line.strip():
             continue
         if not (found := _TOKEN_LINE.fullmatch(line)):
-            raise DataError(
-                f"{path}, line {number}: expected 'photo.jpg#0', a tab and a caption: {line!r:.80}"
-            )
+            raise DataError(f"{path}, line {number}: expected 'photo.jpg#0', a tab and a caption: {line!r:.80}")
         name = records.file_name(found["name"])
         caption_ids.append(f"{name}#{found['number']}")
         entry = entries.setdefault(name, Entry(name, name, split=splits.get(name)))
@@ -166,7 +162,7 @@ def _captions(value: object, where: str) -> list[str]:
     for caption in captions:
         if not isinstance(caption, str | None):
             raise DataError(f"{where}: a caption must be text, not {caption!r:.60}.")
-    return [caption or "" for caption in captions]
+    return [str(caption or "") for caption in captions]
 
 
 def _objects(parent: Row, key: str, where: str) -> list[tuple[str, Row]]:

@@ -67,9 +67,7 @@ def image_folder(caption_file: Path, names: Sequence[str], given: Path | None) -
         return folder
     others = [folder for root in roots for folder in _subfolders(root) if holds_images(folder)]
     if len(others) > 1:
-        raise DataError(
-            f"The images of {caption_file} could be in {name_some(others)}. Name the image folder."
-        )
+        raise DataError(f"The images of {caption_file} could be in {name_some(others)}. Name the image folder.")
     return others[0] if others else given or next(filter(Path.is_dir, likely[-len(usual) :]))
 
 

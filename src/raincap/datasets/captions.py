@@ -23,9 +23,7 @@ class CaptionedImage:
     extra: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
 
-def read_captions(
-    source: Path, *, images: Path | None = None, split: str | None = None
-) -> list[CaptionedImage]:
+def read_captions(source: Path, *, images: Path | None = None, split: str | None = None) -> list[CaptionedImage]:
     """Read a caption file, or a folder that holds one, in the file's order.
 
     The images need not exist. Unless `images` names their folder, it is looked for beside the file.

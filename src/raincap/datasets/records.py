@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 from raincap.errors import DataError
 
@@ -77,10 +77,8 @@ def table_rows(path: Path, text: str) -> list[tuple[str, Row]]:
 def _rows_under_header(path: Path, text: str, delimiter: str, skipped: int) -> Iterator[tuple[str, Row]]:
     # Tab- and bar-separated files are often written with no quoting, so a quote may be just a quote.
     bare = delimiter in "\t|" and not _is_quoted(text, delimiter)
-    quoting = csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL
-    reader = csv.reader(
-        io.StringIO(text), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True
-    )
+    quoting: Final = csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
     start = skipped + 1
     try:
         header = [_field_name(cell) for cell in next(reader)]

@@ -54,7 +54,10 @@ class StoredPairs:
         if "streaks" in parts:
             # The photo shows T·S, so that is what averages. S alone is huge wherever T is small.
             parts["streaks"] *= parts["transmission"] * np.float32(pair.streak_scale)
-        example = {name: resize(part, size, size).reshape(size, size, -1) for name, part in parts.items()}
+        example = {
+            name: resize(np.asarray(part, np.float32), size, size).reshape(size, size, -1)
+            for name, part in parts.items()
+        }
         if "streaks" in example:
             example["streaks"] /= example["transmission"].clip(1 / WHITE)
         return example

@@ -70,9 +70,7 @@ _PUNCTUATION = re.compile(r"[.?!,:;\"'`‘“”„«»‹›…–—―‐‑]
 
 _PLAIN_WORD = re.compile(r"(?i)(?!cannot|gonna|wanna|gotta|lemme|gimme)([a-z]+),?", re.ASCII)
 _NUMBER_LABELS = frozenset({"no.", "nos.", "fig.", "pp."})
-_SENTENCE_STARTS = frozenset(
-    {"", "A", "An", "The", "There", "This", "It", "He", "She", "They"}
-)  # "": the end
+_SENTENCE_STARTS = frozenset({"", "A", "An", "The", "There", "This", "It", "He", "She", "They"})  # "": the end
 
 
 def tokenize(text: str) -> list[str]:
@@ -118,9 +116,7 @@ def _split(piece: str) -> tuple[str, ...]:
 
 def _is_unreadable(token: str) -> bool:
     """Whether the Java tokeniser deletes it: emoji, control characters and their like."""
-    return len(token) == 1 and (
-        token > "\uffff" or token == "\ufe0f" or unicodedata.category(token)[0] == "C"
-    )
+    return len(token) == 1 and (token > "\uffff" or token == "\ufe0f" or unicodedata.category(token)[0] == "C")
 
 
 def _spell(token: str) -> str:

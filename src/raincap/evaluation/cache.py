@@ -41,9 +41,7 @@ class Cache:
     def captions(self, keys: list[str]) -> list[str]:
         decoder = hashlib.sha256(self.backbone.decoder_id.encode()).hexdigest()[:16]
         files = {key: self.folder / f"{key}.{decoder}.txt" for key in keys} if self.folder else {}
-        self._captions |= {
-            key: file.read_text(encoding="utf-8") for key, file in files.items() if file.exists()
-        }
+        self._captions |= {key: file.read_text(encoding="utf-8") for key, file in files.items() if file.exists()}
         if missing := [key for key in dict.fromkeys(keys) if key not in self._captions]:
             for key, text in zip(missing, self.backbone.decode(self.features(missing)), strict=True):
                 self._captions[key] = text

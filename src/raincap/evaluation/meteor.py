@@ -45,9 +45,7 @@ def nltk_meteor(candidates: Sequence[Tokens], references: Sequence[Sequence[Toke
             for candidate, group in zip(candidates, references, strict=True)
         ]
     )
-    return Meteor(
-        float(per_image.mean()), per_image, f"nltk-{nltk.__version__}+wordnet-{wordnet.get_version()}"
-    )
+    return Meteor(float(per_image.mean()), per_image, f"nltk-{nltk.__version__}+wordnet-{wordnet.get_version()}")
 
 
 @cache
@@ -119,9 +117,7 @@ def coco_meteor(candidates: Sequence[Tokens], references: Sequence[Sequence[Toke
         except (OSError, ValueError) as error:
             with suppress(OSError):  # Closing flushes into a pipe that nobody reads.
                 process.communicate()
-            raise RaincapError(
-                "The COCO METEOR's Java program stopped early. It needs 2 GB of memory."
-            ) from error
+            raise RaincapError("The COCO METEOR's Java program stopped early. It needs 2 GB of memory.") from error
         finally:
             process.kill()
     return Meteor(value, None, "coco-1.5")

@@ -106,9 +106,7 @@ def _count(sentences: Sequence[Tokens], words: dict[str, int], grams: list[np.nd
     An n-gram's key is the id of its first n − 1 words with the id of its last. `grams` holds each
     order's sorted keys, and is filled here if it is empty.
     """
-    word = np.array(
-        [words.setdefault(token, len(words)) for tokens in sentences for token in tokens], np.int64
-    )
+    word = np.array([words.setdefault(token, len(words)) for tokens in sentences for token in tokens], np.int64)
     lengths = np.array([len(tokens) for tokens in sentences])
     sentence = np.repeat(np.arange(len(sentences)), lengths)
     end = np.cumsum(lengths)[sentence]

@@ -94,9 +94,7 @@ class _Index:
     def __init__(self, references: Sequence[CaptionedImage]) -> None:
         # Results for Karpathy's Flickr sets, which have no COCO id, go by `imgid`.
         self._ids = {
-            str(item.extra["imgid"]): item.id
-            for item in references
-            if "imgid" in item.extra and not item.id.isdigit()
+            str(item.extra["imgid"]): item.id for item in references if "imgid" in item.extra and not item.id.isdigit()
         }
         self._ids.update({item.id: item.id for item in references})
         self._folders = {item.path.parent.name for item in references}
@@ -121,9 +119,7 @@ class _Index:
         if len(ranked) > 1 and ranked[0][0] == ranked[1][0]:
             if ranked[0][0][0] == 0:  # Its folder is neither of theirs.
                 return None
-            raise DataError(
-                f"The result '{path}' could be {ranked[1][1]} or {ranked[0][1]}. Give its folder too."
-            )
+            raise DataError(f"The result '{path}' could be {ranked[1][1]} or {ranked[0][1]}. Give its folder too.")
         return (ranked[0][1], ranked[0][0]) if ranked else None
 
 

@@ -105,9 +105,7 @@ def output_names(paths: Iterable[Path], *, tags: Sequence[str] = LAYER_TAGS) -> 
 def _qualify(group: list[Path]) -> Iterator[tuple[Path, str]]:
     """Tell photos of one stem apart by the folders that differ and, within a folder, by suffix."""
     folders = [Path(os.path.realpath(path.parent)).parts[1:] for path in group]
-    common = sum(
-        1 for _ in itertools.takewhile(lambda level: len(set(level)) == 1, zip(*folders, strict=False))
-    )
+    common = sum(1 for _ in itertools.takewhile(lambda level: len(set(level)) == 1, zip(*folders, strict=False)))
     per_folder = Counter(folders)
     for path, folder in zip(group, folders, strict=True):
         suffix = [path.suffix[1:]] if path.suffix and per_folder[folder] > 1 else []

@@ -87,10 +87,7 @@ class AttendTell(Backbone):
     def attend(self, features: Tensor) -> list[tuple[str, Tensor]]:
         words = self._search(features)[0]
         _, attention = self.decoder(features, torch.tensor([[[START, *words[:-1]]]], device=features.device))
-        return [
-            (self.vocabulary.words[word], weights)
-            for word, weights in zip(words, attention[0, 0], strict=False)
-        ]
+        return [(self.vocabulary.words[word], weights) for word, weights in zip(words, attention[0, 0], strict=False)]
 
     def _search(self, features: Tensor) -> list[list[int]]:
         settings = self.settings

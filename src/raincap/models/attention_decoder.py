@@ -58,9 +58,7 @@ class AttentionDecoder(nn.Module):
 
     def step(self, scene: Scene, state: State, words: Tensor) -> tuple[State, Tensor]:
         """Eq. 3, up to the output layer: read `words` [B, K]. Also returns the attention [B, K, L] (Fig. 4)."""
-        energies = self.energy(
-            F.relu(scene.keys[:, None] + self.query(state.hidden)[:, :, None], inplace=True)
-        )
+        energies = self.energy(F.relu(scene.keys[:, None] + self.query(state.hidden)[:, :, None], inplace=True))
         attention = energies[..., 0].softmax(-1)
         live = words != PAD  # Most of the work is in the LSTM, so captions that have ended skip it.
         hidden = state.hidden[live]

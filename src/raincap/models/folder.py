@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import safetensors.torch
 import torch
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 from safetensors import SafetensorError
 from torch import nn
 
@@ -34,7 +34,7 @@ class StageRecord(Settings):
 
 class Manifest(ModelSettings):
     format_version: int = FORMAT_VERSION
-    stages: dict[StageName, StageRecord] = {}
+    stages: dict[StageName, StageRecord] = Field(default_factory=dict)
     vocabulary: tuple[str, ...] = ()  # of a decoder that was trained here
 
 
@@ -50,9 +50,7 @@ class ModelFolder:
         if model in packaged:
             return cls.open(PACKAGED / model)
         if not Path(model).is_dir():
-            raise ModelError(
-                f"{model}: no such model. Give a model folder, or one of: {', '.join(packaged)}."
-            )
+            raise ModelError(f"{model}: no such model. Give a model folder, or one of: {', '.join(packaged)}.")
         return cls.open(Path(model))
 
     @classmethod
@@ -62,14 +60,10 @@ class ModelFolder:
             fields = json.loads(file.read_bytes())
             version = fields["format_version"]
             if version > FORMAT_VERSION:
-                raise ModelError(
-                    f"{file}: format version {version} is newer than this raincap. Upgrade raincap."
-                )
+                raise ModelError(f"{file}: format version {version} is newer than this raincap. Upgrade raincap.")
             return cls(path, Manifest.model_validate(fields))
         except FileNotFoundError:
-            raise ModelError(
-                f"{path}: not a model folder, as it has no {MANIFEST}. {_remedy(path)}"
-            ) from None
+            raise ModelError(f"{path}: not a model folder, as it has no {MANIFEST}. {_remedy(path)}") from None
         except ValidationError as error:
             raise _damaged(file, explain(error)) from error
         except (ValueError, KeyError, TypeError) as error:
@@ -83,9 +77,7 @@ class ModelFolder:
 
     def load_into(self, module: nn.Module, stage: StageName) -> None:
         if not self.has(stage):
-            raise ModelError(
-                f"{self.path}: the {stage} stage is not trained. Run `raincap train {stage}` first."
-            )
+            raise ModelError(f"{self.path}: the {stage} stage is not trained. Run `raincap train {stage}` first.")
         file = self.weights_file(stage)
         try:
             weights = safetensors.torch.load(file.read_bytes())
@@ -97,9 +89,7 @@ class ModelFolder:
         if not all(tensor.isfinite().all() for tensor in weights.values()):
             raise _damaged(file, "some weights are not numbers")
 
-    def save(
-        self, module: nn.Module, stage: StageName, record: StageRecord, dtype: torch.dtype
-    ) -> "ModelFolder":
+    def save(self, module: nn.Module, stage: StageName, record: StageRecord, dtype: torch.dtype) -> "ModelFolder":
         """Write a stage's weights, then the manifest that names them."""
         weights = {
             name: tensor.to("cpu", dtype if tensor.is_floating_point() else tensor.dtype).contiguous()

@@ -25,7 +25,9 @@ def shrink(photo: Image.Image, width: int, height: int) -> Tensor:
         photo.getchannel(band).convert("F").resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3)
         for band in "RGB"
     ]
-    return (torch.from_numpy(np.dstack(planes)) / 255).clamp(0, 1).permute(2, 0, 1)[None]
+    return (
+        (torch.from_numpy(np.dstack([np.asarray(plane) for plane in planes])) / 255).clamp(0, 1).permute(2, 0, 1)[None]
+    )
 
 
 def enlarge(images: Tensor, side: int) -> Tensor:

@@ -43,9 +43,7 @@ class Restorer(nn.Module):
     def forward(self, rainy: Tensor, window: Window | None = None) -> Estimate:
         """Eq. 9: estimate A, T and S of `rainy` [B, 3, H, W], and invert the rain with them."""
         light, transmission, streaks = self.layers(rainy, window)
-        return Estimate(
-            light, transmission, streaks, invert(_cut(rainy, window), streaks, transmission, light)
-        )
+        return Estimate(light, transmission, streaks, invert(_cut(rainy, window), streaks, transmission, light))
 
 
 class Pix2PixRestorer(Restorer):
@@ -62,9 +60,7 @@ class Pix2PixRestorer(Restorer):
         rainy = _cut(rainy, window)
         base, detail = split_layers(_pad(rainy, self.multiple))
         light = self.light(base).sigmoid()
-        transmission = (
-            F.logsigmoid(self.transmission(torch.cat([base, detail], 1))).clamp(min=_LEAST_LOG_T).exp()
-        )
+        transmission = F.logsigmoid(self.transmission(torch.cat([base, detail], 1))).clamp(min=_LEAST_LOG_T).exp()
         return _trim(light, rainy), _trim(transmission, rainy), _trim(self.streaks(detail).tanh(), rainy)
 
 
@@ -96,9 +92,7 @@ class CascadeRestorer(Restorer):
 
         unveiled = unveil(_cut(rainy, window), transmission, light)
         bounded = unveiled.clamp(-0.5, 1.5)
-        seen = torch.cat(
-            [2 * bounded - 1, (4 * _cut(detail, window) / transmission).clamp(-3, 3), log_t / 2], 1
-        )
+        seen = torch.cat([2 * bounded - 1, (4 * _cut(detail, window) / transmission).clamp(-3, 3), log_t / 2], 1)
         streaks = F.pixel_shuffle(self.streaks(F.pixel_unshuffle(_pad(seen, self.multiple), 2)), 2)
         return light, transmission, 0.25 * _trim(streaks, seen) + unveiled - bounded
 
@@ -110,9 +104,7 @@ class CascadeRestorer(Restorer):
             overall = (haziness * coarse).sum((2, 3), keepdim=True) / haziness.sum((2, 3), keepdim=True)
         gain = (-log_t).exp()
         near, far = (gain * (coarse - level)).clamp(-2, 2), (gain * (level - overall)).tanh()
-        shift, trust = self.light(torch.cat([2 * near, 2 * far, 4 * level - 2, log_t / 2], 1)).split(
-            [3, 1], 1
-        )
+        shift, trust = self.light(torch.cat([2 * near, 2 * far, 4 * level - 2, log_t / 2], 1)).split([3, 1], 1)
         return level, 0.5 * shift + (0.5 + trust) * far
 
 

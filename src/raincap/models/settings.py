@@ -14,9 +14,9 @@ class Settings(BaseModel):
 class RestorerSettings(Settings):
     design: Literal["cascade", "pix2pix"] = "cascade"
     # The channels at each level of the three U-Nets.
-    light: tuple[PositiveInt, ...] = Field((16, 24, 32, 48), min_length=2, max_length=8)
-    transmission: tuple[PositiveInt, ...] = Field((16, 32, 48, 64, 80), min_length=2, max_length=8)
-    streaks: tuple[PositiveInt, ...] = Field((24, 48, 72, 96), min_length=2, max_length=8)
+    light: tuple[PositiveInt, ...] = Field(default=(16, 24, 32, 48), min_length=2, max_length=8)
+    transmission: tuple[PositiveInt, ...] = Field(default=(16, 32, 48, 64, 80), min_length=2, max_length=8)
+    streaks: tuple[PositiveInt, ...] = Field(default=(24, 48, 72, 96), min_length=2, max_length=8)
 
     @model_validator(mode="after")
     def _fits_the_grid(self) -> Self:
@@ -44,7 +44,7 @@ class AttendTellSettings(Settings):
     kind: Literal["attend-tell"]
     name: str = "microsoft/resnet-50"
     revision: str = "main"
-    input_size: int = Field(256, ge=32)
+    input_size: int = Field(default=256, ge=32)
     grid: PositiveInt = 14  # The features are pooled to this side.
     embedding: PositiveInt = 512
     attention: PositiveInt = 512
@@ -53,7 +53,7 @@ class AttendTellSettings(Settings):
     min_count: PositiveInt = 5  # Rarer words are left out of the vocabulary.
     max_words: PositiveInt = 50
     beam: PositiveInt = 5
-    length_penalty: float = Field(0.0, ge=0)  # Finished captions are ranked by log p / length^this.
+    length_penalty: float = Field(default=0.0, ge=0)  # Finished captions are ranked by log p / length^this.
 
 
 BackboneSettings = Annotated[SmolVLMSettings | AttendTellSettings, Field(discriminator="kind")]
@@ -63,7 +63,7 @@ class ModelSettings(Settings):
     backbone: BackboneSettings = SmolVLMSettings()
     restorer: RestorerSettings = RestorerSettings()
     # `matched` leaves a photo to the target encoder if restoring it moves the mean pixel less than this.
-    clear_below: float = Field(0.0, ge=0, le=1)
+    clear_below: float = Field(default=0.0, ge=0, le=1)
 
     def shape(self, part: str) -> dict[str, Any]:
         """The settings of "backbone" or "restorer" that trained weights depend on."""

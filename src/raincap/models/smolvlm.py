@@ -25,9 +25,7 @@ class SmolVLM(Backbone):
     def __init__(self, settings: SmolVLMSettings) -> None:
         super().__init__()
         self.settings = settings
-        self.folder = hub.fetch(
-            settings.name, settings.revision, needs=["tokenizer.json", "tokenizer_config.json"]
-        )
+        self.folder = hub.fetch(settings.name, settings.revision, needs=["tokenizer.json", "tokenizer_config.json"])
         with hub.reading(settings.name):
             hub.require_type(self.folder, settings.name, "idefics3")
             whole = Idefics3ForConditionalGeneration.from_pretrained(
@@ -58,9 +56,7 @@ class SmolVLM(Backbone):
         if side % multiple or side > self.input_size:
             raise DataError(f"window must be a multiple of {multiple} up to {self.input_size}, not {side}.")
         if depth > len(self.vision.encoder.layers):
-            raise DataError(
-                f"depths: this encoder has {len(self.vision.encoder.layers)} blocks, not {depth}."
-            )
+            raise DataError(f"depths: this encoder has {len(self.vision.encoder.layers)} blocks, not {depth}.")
 
     def encode(self, images: Tensor, source: nn.Module | None = None, view: View | None = None) -> Tensor:
         view = view or View()
@@ -76,9 +72,7 @@ class SmolVLM(Backbone):
         """An image smaller than the input size takes its positions from a window of the whole grid."""
         embeddings = self.vision.embeddings
         patches = F.pixel_unshuffle(images, self.patch).flatten(2).transpose(1, 2)
-        tokens = F.linear(
-            patches, embeddings.patch_embedding.weight.flatten(1), embeddings.patch_embedding.bias
-        )
+        tokens = F.linear(patches, embeddings.patch_embedding.weight.flatten(1), embeddings.patch_embedding.bias)
         if "patches" in adapters:
             tokens = tokens + adapters["patches"](patches)
         grid, side = self.input_size // self.patch, images.shape[-1] // self.patch
@@ -91,9 +85,9 @@ class SmolVLM(Backbone):
         """Greedy decoding. A finished caption leaves the batch."""
         embed, opening = self.language.embed_tokens, self.settings.opening
         before, after = (
-            embed(
-                torch.tensor(self.tokenizer.encode(text, add_special_tokens=False), device=features.device)
-            ).expand(len(features), -1, -1)
+            embed(torch.tensor(self.tokenizer.encode(text, add_special_tokens=False), device=features.device)).expand(
+                len(features), -1, -1
+            )
             for text in (
                 _BEFORE_IMAGE,
                 _AFTER_IMAGE.format(prompt=self.settings.prompt, opening=opening).rstrip(),
@@ -117,9 +111,7 @@ class SmolVLM(Backbone):
             inputs = embed(chosen)[:, None]
         cut_short = running.tolist()
         return [
-            tidy(
-                opening + self.tokenizer.decode(tokens, skip_special_tokens=True), cut_short=row in cut_short
-            )
+            tidy(opening + self.tokenizer.decode(tokens, skip_special_tokens=True), cut_short=row in cut_short)
             for row, tokens in enumerate(words)
         ]
 
@@ -153,7 +145,5 @@ def _run_block(block: Any, number: int, tokens: Tensor, adapters: dict[str, nn.M
         linear(name, normed).unflatten(-1, (block.self_attn.num_heads, -1)).transpose(1, 2)
         for name in ("query", "key", "value")
     )
-    tokens = tokens + linear(
-        "out", F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
-    )
+    tokens = tokens + linear("out", F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
     return tokens + linear("narrow", block.mlp.activation_fn(linear("widen", block.layer_norm2(tokens))))

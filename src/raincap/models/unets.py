@@ -53,9 +53,7 @@ class Pix2PixUNet(nn.Module):
     def __init__(self, inputs: int, outputs: int, widths: Sequence[int]) -> None:
         super().__init__()
         self.down = nn.ModuleList([nn.Conv2d(inputs, widths[0], 4, 2, 1)])
-        self.up = nn.ModuleList(
-            [nn.Sequential(nn.ReLU(), nn.ConvTranspose2d(2 * widths[0], outputs, 4, 2, 1))]
-        )
+        self.up = nn.ModuleList([nn.Sequential(nn.ReLU(), nn.ConvTranspose2d(2 * widths[0], outputs, 4, 2, 1))])
         for level, (fine, coarse) in enumerate(pairwise(widths), 2):
             innermost = level == len(widths)
             # Statistics of one photo, not of a batch, so that a result never depends on the photos beside it.

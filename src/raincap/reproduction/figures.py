@@ -53,9 +53,7 @@ def loss_curves(model: Path) -> list[Curve]:
         file = checkpoint_file(model, name)
         if not file.exists() or not (history := read_state(file).history):
             continue
-        losses = {
-            kind: [getattr(record, kind)["loss"] for record in history] for kind in ("training", "validation")
-        }
+        losses = {kind: [getattr(record, kind)["loss"] for record in history] for kind in ("training", "validation")}
         low, high = min(map(min, losses.values())), max(map(max, losses.values()))
         across = [CHART[0] * record.step / history[-1].step for record in history]
         lines = {
@@ -90,7 +88,10 @@ def feature_maps(captioner: Captioner, photo: Image.Image, rainy: Image.Image) -
     scaled = (maps - low) / (high - low).clamp(min=1e-9)
     return {
         label: [picture("input", image)]
-        + [picture(f"channel {int(number)}", from_float(_square(row[:, place]))) for place, number in enumerate(channels)]
+        + [
+            picture(f"channel {int(number)}", from_float(_square(row[:, place])))
+            for place, number in enumerate(channels)
+        ]
         for (label, (image, _)), row in zip(rows.items(), scaled, strict=True)
     }
 

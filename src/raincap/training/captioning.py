@@ -38,9 +38,7 @@ class DecoderStage(Stage):
         )
         self.store: FeatureStore | None = None
         # Dividing by the set's mean, not the batch's own count, makes the loss the same however a batch is shared.
-        self.mean_words = float(
-            np.mean([len(caption.split()) + 1 for item in training for caption in item.captions])
-        )
+        self.mean_words = float(np.mean([len(caption.split()) + 1 for item in training for caption in item.captions]))
 
     def count(self, validation: bool) -> int:
         return len(self.items) - self.first_held_out if validation else self.first_held_out
@@ -49,14 +47,9 @@ class DecoderStage(Stage):
         index += validation * self.first_held_out
         item, settings = self.items[index], self.backbone.settings
         chosen = np.resize(rng.permutation(len(item.captions)), self.schedule.captions)
-        words = [
-            self.backbone.vocabulary.encode(item.captions[number], settings.max_words) for number in chosen
-        ]
+        words = [self.backbone.vocabulary.encode(item.captions[number], settings.max_words) for number in chosen]
         # Dropout is drawn with the example, so that it does not depend on the process that gets it.
-        kept = (
-            rng.random((len(words), settings.max_words + 1, settings.hidden), np.float32)
-            >= self.schedule.dropout
-        )
+        kept = rng.random((len(words), settings.max_words + 1, settings.hidden), np.float32) >= self.schedule.dropout
         example = {"words": torch.tensor(words), "kept": torch.from_numpy(kept)}
         if self.store:
             return {**example, "maps": self.store[index]}

@@ -45,9 +45,7 @@ def read_state(path: Path) -> RunState:
         with safe_open(path, "pt") as file:
             state = RunState.model_validate_json(file.metadata()["state"])
     except (SafetensorError, ValueError, KeyError, TypeError) as error:
-        raise TrainingError(
-            f"{path}: damaged checkpoint. Pass --restart to train this stage anew."
-        ) from error
+        raise TrainingError(f"{path}: damaged checkpoint. Pass --restart to train this stage anew.") from error
     if state.format_version > FORMAT_VERSION:
         raise TrainingError(f"{path}: format version {state.format_version} is too new. Upgrade raincap.")
     return state

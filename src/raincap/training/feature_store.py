@@ -27,9 +27,7 @@ class FeatureStore:
         self.files = [folder / f"{_name(backbone.encoder_id, group)}.safetensors" for group in self.groups]
 
     @torch.no_grad()
-    def fill(
-        self, accelerator: Any, deadline: float | None, on_cache: Callable[[int, int], None] | None
-    ) -> bool:
+    def fill(self, accelerator: Any, deadline: float | None, on_cache: Callable[[int, int], None] | None) -> bool:
         """Compute the shards that are missing. False if the deadline came first."""
         total, processes = sum(map(len, self.groups)), accelerator.num_processes
         # Machines may not share a disk, so each process does its own share first, then whatever is still missing.
@@ -52,12 +50,8 @@ class FeatureStore:
             return file.get_slice("maps")[index % _SHARD].float()
 
     def _write(self, number: int, device: torch.device) -> None:
-        images = torch.cat(
-            [to_square(load_image(photo), self.backbone.input_size) for photo in self.groups[number]]
-        )
-        maps = torch.cat(
-            [self.backbone.encoder(part.to(device)).half().cpu() for part in images.split(_BATCH)]
-        )
+        images = torch.cat([to_square(load_image(photo), self.backbone.input_size) for photo in self.groups[number]])
+        maps = torch.cat([self.backbone.encoder(part.to(device)).half().cpu() for part in images.split(_BATCH)])
         write_atomically(self.files[number], safetensors.torch.save({"maps": maps.contiguous()}))
 
 

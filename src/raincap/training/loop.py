@@ -27,9 +27,7 @@ class RunOptions:
     workers: int = 0  # processes that make the rain
     checkpoint_seconds: float = 60.0
     restart: bool = False  # Discard what this stage has trained so far.
-    on_step: Callable[[str, RunState, int], None] | None = (
-        None  # given the run's name, state and total of steps
-    )
+    on_step: Callable[[str, RunState, int], None] | None = None  # given the run's name, state and total of steps
     on_cache: Callable[[int, int], None] | None = None  # given the photos done, and their total
 
 
@@ -50,15 +48,11 @@ def rate_factor(schedule: Schedule, step: int) -> float:
     return min(1.0, rising, falling)
 
 
-def run(
-    stage: Stage, state: RunState, checkpoint: Path, seed: int, options: RunOptions, accelerator: Any
-) -> None:
+def run(stage: Stage, state: RunState, checkpoint: Path, seed: int, options: RunOptions, accelerator: Any) -> None:
     """Train from `state` until the steps or the minutes run out. Updates `stage` and `state` in place."""
     schedule = stage.schedule
     if schedule.batch % accelerator.num_processes:
-        raise TrainingError(
-            f"A batch of {schedule.batch} cannot be shared by {accelerator.num_processes} processes."
-        )
+        raise TrainingError(f"A batch of {schedule.batch} cannot be shared by {accelerator.num_processes} processes.")
     model = accelerator.prepare(stage)
     optimizers = _optimizers(stage)
     if state.step:
@@ -106,13 +100,9 @@ def _optimizers(stage: Stage) -> list[Optimizer]:
     for name, parameter in stage.trained.named_parameters():
         if parameter.requires_grad:
             muon = stage.schedule.optimizer == "muon" and parameter.ndim > 1
-            groups.setdefault((muon, stage.schedule.learning_rate * stage.rate_of(name)), []).append(
-                parameter
-            )
+            groups.setdefault((muon, stage.schedule.learning_rate * stage.rate_of(name)), []).append(parameter)
     kinds: dict[bool, Callable[[list[dict[str, Any]]], Optimizer]] = {False: torch.optim.Adam, True: Muon}
-    return [
-        kinds[muon]([{"params": group, "lr": rate, "peak": rate}]) for (muon, rate), group in groups.items()
-    ]
+    return [kinds[muon]([{"params": group, "lr": rate, "peak": rate}]) for (muon, rate), group in groups.items()]
 
 
 def _descend(optimizers: list[Optimizer], factor: float) -> None:
@@ -135,21 +125,15 @@ def validate(stage: Stage, step: int, device: torch.device) -> dict[str, float]:
 
 
 def _record(stage: Stage, state: RunState, device: torch.device) -> None:
-    training = {
-        name: sum(row[name] for row in state.pending) / len(state.pending) for name in state.pending[0]
-    }
-    state.history.append(
-        Record(step=state.step, training=training, validation=validate(stage, state.step, device))
-    )
+    training = {name: sum(row[name] for row in state.pending) / len(state.pending) for name in state.pending[0]}
+    state.history.append(Record(step=state.step, training=training, validation=validate(stage, state.step, device)))
     state.pending = []
 
 
 def _require_finite(values: list[float], state: RunState, checkpoint: Path) -> None:
     if not all(map(math.isfinite, values)):
         kept = f"The last good checkpoint is {checkpoint}. " if checkpoint.exists() else ""
-        raise TrainingError(
-            f"The loss is no longer a number at step {state.step}. {kept}Lower the learning rate."
-        )
+        raise TrainingError(f"The loss is no longer a number at step {state.step}. {kept}Lower the learning rate.")
 
 
 def _to(batch: Batch, device: torch.device) -> Batch:

@@ -21,9 +21,7 @@ class MatchStage(PairStage):
     schedule: MatchSchedule
     trained: NewEncoder
 
-    def __init__(
-        self, encoder: NewEncoder, backbone: Backbone, pairs: Pairs, schedule: MatchSchedule
-    ) -> None:
+    def __init__(self, encoder: NewEncoder, backbone: Backbone, pairs: Pairs, schedule: MatchSchedule) -> None:
         super().__init__(pairs, schedule)
         self.trained, self.backbone = encoder, backbone
         self.side = schedule.window or backbone.input_size  # of what the encoder sees
@@ -51,9 +49,7 @@ class MatchStage(PairStage):
 
         view = View(schedule.depths[-1], (rng.random(), rng.random()))
         if self.training:  # Validation stays at the last depth, so that its figures can be compared.
-            view = replace(
-                view, depth=schedule.depths[progress.step * len(schedule.depths) // schedule.steps]
-            )
+            view = replace(view, depth=schedule.depths[progress.step * len(schedule.depths) // schedule.steps])
         source = self.backbone.encode(enlarge(seen, self.side), self.trained.source, view)  # Eq. 10
         with torch.no_grad():
             target = self.backbone.encode(enlarge(truth["clean"], self.side), None, view)

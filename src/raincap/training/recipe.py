@@ -39,7 +39,7 @@ class Schedule(Settings):
     optimizer: Literal["adam", "muon"] = "adam"
     learning_rate: PositiveFloat = 1e-3
     warmup: NonNegativeInt = 0  # steps
-    decay: float = Field(0.0, ge=0, le=1)  # The rate falls to zero over this last share of the steps.
+    decay: float = Field(default=0.0, ge=0, le=1)  # The rate falls to zero over this last share of the steps.
     clip: PositiveFloat | None = None  # largest norm of the gradient
     photos: PositiveInt | None = None  # Train on only the first this many.
     validation_photos: PositiveInt = 32  # held out from training
@@ -47,8 +47,8 @@ class Schedule(Settings):
 
 
 class PairSchedule(Schedule):
-    size: int = Field(256, ge=16)  # Photos are resized to this square.
-    window: int | None = Field(None, ge=16)  # A random square of this side is trained on.
+    size: int = Field(default=256, ge=16)  # Photos are resized to this square.
+    window: int | None = Field(default=None, ge=16)  # A random square of this side is trained on.
 
     @model_validator(mode="after")
     def _window_fits(self) -> Self:
@@ -74,9 +74,9 @@ class RestorerSchedule(PairSchedule):
 class MatchSchedule(PairSchedule):
     losses: RestorationWeights = RestorationWeights()  # beside Eq. 11
     # The encoder sees a window of this side at each of these magnifications in turn.
-    magnify: tuple[PositiveInt, ...] = Field((1,), min_length=1)
+    magnify: tuple[PositiveInt, ...] = Field(default=(1,), min_length=1)
     # Eq. 11 is applied after this many encoder blocks, each for an equal share of the steps. 0 is the features.
-    depths: tuple[NonNegativeInt, ...] = Field((0,), min_length=1)
+    depths: tuple[NonNegativeInt, ...] = Field(default=(0,), min_length=1)
     restorer_rate: NonNegativeFloat = 1.0  # the restorer's learning rate, as a share of the encoder's
 
 
@@ -84,12 +84,12 @@ class CaptionSchedule(Schedule):
     """A batch counts photos, each with `captions` of its captions."""
 
     captions: PositiveInt = 5
-    dropout: float = Field(0.5, ge=0, lt=1)
+    dropout: float = Field(default=0.5, ge=0, lt=1)
     coverage: NonNegativeFloat = 1.0  # the weight of the doubly stochastic penalty
 
 
 class TuneSchedule(CaptionSchedule):
-    stages: int = Field(3, ge=1, le=4)  # The last this many of the ResNet's stages are tuned.
+    stages: int = Field(default=3, ge=1, le=4)  # The last this many of the ResNet's stages are tuned.
     encoder_rate: PositiveFloat = 0.25  # as a share of the decoder's learning rate
 
 
@@ -160,7 +160,5 @@ def _apply(change: str, fields: dict[str, Any]) -> None:
 
 
 def _capped(fields: dict[str, Any], steps: int) -> dict[str, Any]:
-    capped = {
-        key: _capped(value, steps) if isinstance(value, dict) else value for key, value in fields.items()
-    }
-    return capped | {"steps": min(steps, capped["steps"])} if "steps" in capped else capped
+    capped = {key: _capped(value, steps) if isinstance(value, dict) else value for key, value in fields.items()}
+    return capped | {"steps": min(steps, fields["steps"])} if "steps" in capped else capped

@@ -19,9 +19,7 @@ class PairStage(Stage):
     def __init__(self, pairs: Pairs, schedule: PairSchedule) -> None:
         super().__init__()
         if len(pairs.photos) < 2:
-            raise TrainingError(
-                "Training needs at least two photos: one to learn from and one to validate on."
-            )
+            raise TrainingError("Training needs at least two photos: one to learn from and one to validate on.")
         self.pairs, self.schedule = pairs, schedule
         self.held_out = max(1, min(schedule.validation_photos, len(pairs.photos) // 5))
 

@@ -45,9 +45,7 @@ def train_restorer(recipe: Recipe, pairs: Pairs, output: Path, options: RunOptio
     return finished
 
 
-def train_match(
-    recipe: Recipe, pairs: Pairs, output: Path, options: RunOptions, *, restore: bool = True
-) -> bool:
+def train_match(recipe: Recipe, pairs: Pairs, output: Path, options: RunOptions, *, restore: bool = True) -> bool:
     """Train the proposed encoder from the folder's restorer; or, with `restore` off, NIC_S."""
     job = _Job("match" if restore else "source", recipe, output, options)
     restorer = build_restorer(recipe.restorer) if restore else None
@@ -77,21 +75,14 @@ def train_target(
 
     settings = recipe.backbone
     if settings.kind != "attend-tell":
-        raise TrainingError(
-            f"{settings.name} is trained already. Only an attend-tell backbone has a target stage."
-        )
+        raise TrainingError(f"{settings.name} is trained already. Only an attend-tell backbone has a target stage.")
     job = _Job("target", recipe, output, options)
     training = training[: job.schedule.photos]
-    vocabulary = Vocabulary.of(
-        (caption for item in training for caption in item.captions), settings.min_count
-    )
+    vocabulary = Vocabulary.of((caption for item in training for caption in item.captions), settings.min_count)
     backbone = AttendTell(settings, vocabulary).to(job.accelerator.device)
     stage = DecoderStage(backbone, training, validation, job.schedule)
     photos, builds_on = [item.path for item in stage.items], [_digest([item.captions for item in training])]
-    if (
-        job.schedule.cache_features
-        and job.state_of("target", stage, photos, builds_on).step < job.schedule.steps
-    ):
+    if job.schedule.cache_features and job.state_of("target", stage, photos, builds_on).step < job.schedule.steps:
         stage.store = FeatureStore(output / "runs" / "features", backbone, photos)
         if not stage.store.fill(job.accelerator, job.deadline, options.on_cache):
             return False
@@ -119,9 +110,7 @@ class _Job:
         self.steps = 0
         torch.manual_seed(recipe.seed)
 
-    def state_of(
-        self, run_name: str, stage: Stage, photos: Sequence[Path], builds_on: Sequence[str]
-    ) -> RunState:
+    def state_of(self, run_name: str, stage: Stage, photos: Sequence[Path], builds_on: Sequence[str]) -> RunState:
         identity = {
             "seed": self.recipe.seed,
             "weather": None if self.name == "target" else self.recipe.weather,
@@ -164,9 +153,7 @@ class _Job:
                 validation=self.state.history[-1].validation if self.state.history else {},
             )
             # Read again, as another stage may have finished meanwhile.
-            manifest = _folder_for(self.name, self.recipe, self.folder.path).manifest.model_copy(
-                update=fields
-            )
+            manifest = _folder_for(self.name, self.recipe, self.folder.path).manifest.model_copy(update=fields)
             ModelFolder(self.folder.path, manifest).save(
                 weights, self.name, record, getattr(torch, self.recipe.store_as)
             )

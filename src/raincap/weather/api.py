@@ -12,9 +12,7 @@ from raincap.weather.presets import find_preset
 from raincap.weather.synthesis import Rendering, Weather, render
 
 
-def rain_on(
-    photo: Image.Image, preset: str, seed: int, depth: Pixels | None = None
-) -> tuple[Weather, Rendering]:
+def rain_on(photo: Image.Image, preset: str, seed: int, depth: Pixels | None = None) -> tuple[Weather, Rendering]:
     """Draw weather from a preset and render it.
 
     The draw depends on the seed and the photo's pixels alone. So each photo of a set gets its own rain,
@@ -22,13 +20,15 @@ def rain_on(
     """
     if seed < 0:
         raise UsageError(f"The seed must not be negative, but is {seed}.")
+    if depth is not None:
+        depth = np.asarray(depth, np.float32)
+        if depth.ndim != 2 or not depth.size or not np.isfinite(depth).all() or depth.min() < 0:
+            raise UsageError("depth must be a 2-D array of finite numbers, none of them negative.")
     rng = np.random.default_rng([seed, int.from_bytes(hashlib.sha256(photo.tobytes()).digest()[:8])])
     weather = find_preset(preset)(rng)
     return weather, render(to_float(photo), weather, rng, depth)
 
 
-def add_rain(
-    image: ImageSource, *, weather: str = "paper", seed: int = 0, depth: Pixels | None = None
-) -> Image.Image:
+def add_rain(image: ImageSource, *, weather: str = "paper", seed: int = 0, depth: Pixels | None = None) -> Image.Image:
     """A rainy copy of an image. `depth` is a 2-D array of any size, larger where the scene is farther."""
     return from_float(rain_on(load_image(image), weather, seed, depth)[1].rainy)

@@ -50,7 +50,7 @@ def _stretch(field: np.ndarray) -> np.ndarray:
 def _finish(coarse: Pixels, nearest: float, small: Pixels, clean: Pixels) -> Pixels:
     """Enlarge with a fast guided filter, so that depth changes where the photo does."""
 
-    def mean(field: Pixels) -> Pixels:
+    def mean(field: np.ndarray) -> Pixels:
         return cv2.blur(field, (7, 7))
 
     guide = cv2.cvtColor(small, cv2.COLOR_RGB2GRAY)

@@ -34,9 +34,7 @@ class DepthModel:
                     f"{name} is a '{config.model_type}' model, and depth needs one of: {', '.join(_KINDS)}. "
                     f"Try {RECOMMENDED_MODEL}."
                 )
-            self.processor = AutoImageProcessor.from_pretrained(
-                folder, backend="pil", trust_remote_code=False
-            )
+            self.processor = AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
             model, loading = AutoModelForDepthEstimation.from_pretrained(
                 folder, config=config, dtype=torch.float32, use_safetensors=True, output_loading_info=True
             )

@@ -35,15 +35,11 @@ def open_depth(spec: str, *, bright_is_near: bool = False, device: str = "cpu") 
     if is_folder and not (any(folder.glob("*.safetensors")) or any(folder.glob("preprocessor_config.json"))):
         return DepthMaps(folder, bright_is_near)
     if bright_is_near:
-        raise UsageError(
-            f"Only a folder of depth maps can be read as bright-is-near, and '{spec}' is not one."
-        )
+        raise UsageError(f"Only a folder of depth maps can be read as bright-is-near, and '{spec}' is not one.")
     if spec == "prior":
         return _prior
     if not is_folder and (not _HUB_NAME.fullmatch(spec) or folder.exists()):
-        raise UsageError(
-            f"The depth '{spec}' is not 'prior', a folder, or a model's name such as {RECOMMENDED_MODEL}."
-        )
+        raise UsageError(f"The depth '{spec}' is not 'prior', a folder, or a model's name such as {RECOMMENDED_MODEL}.")
     from raincap.weather.depth_model import DepthModel  # Imports torch.
 
     return DepthModel(spec, device)
@@ -86,9 +82,7 @@ class DepthMaps:
             if self.bright_is_near:
                 return from_inverse(values)
             if values.min() < 0 or not values.any():
-                raise ImageError(
-                    f"{file}: {'holds negative values' if values.any() else 'is zero everywhere'}"
-                )
+                raise ImageError(f"{file}: {'holds negative values' if values.any() else 'is zero everywhere'}")
         except ImageError as error:
             raise ImageError(f"{path}: bad depth map {error}") from error
         return values
@@ -112,7 +106,7 @@ def _place(path: Path) -> tuple[str, ...]:
 
 def _read_array(file: Path) -> Pixels:
     try:
-        array = np.lib.format.open_memmap(file, mode="r")  # Never unpickles, and reads only the header yet.
+        array: np.ndarray = np.lib.format.open_memmap(file, mode="r")  # Never unpickles. Reads only the header yet.
     except Exception as error:  # A damaged header raises whatever its parser does.
         raise ImageError(f"{file}: not a readable array of numbers ({error})") from error
     shape = array.shape

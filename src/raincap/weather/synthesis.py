@@ -35,11 +35,9 @@ class Rendering:
     depth: Pixels  # [H, W]
 
 
-def render(
-    clean: Pixels, weather: Weather, rng: np.random.Generator, depth: Pixels | None = None
-) -> Rendering:
+def render(clean: Pixels, weather: Weather, rng: np.random.Generator, depth: Pixels | None = None) -> Rendering:
     """Put `weather` on `clean` [H, W, 3]. `depth` is of any size, and larger where the scene is farther."""
-    size = clean.shape[:2]
+    size = (clean.shape[0], clean.shape[1])
     # A stream for each part, so that changing one parameter leaves the rest of the weather as it was.
     for_depth, for_light, for_far, for_near, for_camera = rng.spawn(5)
     if depth is None:

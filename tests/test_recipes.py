@@ -1,0 +1,97 @@
+import json
+
+import pytest
+
+from raincap.datasets.captions import CaptionedImage
+from raincap.datasets.splits import split_set
+from raincap.errors import DataError, UsageError
+from raincap.models.folder import ModelFolder
+from raincap.training.recipe import PACKAGED, RestorationWeights, read_recipe
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ("train.restorer.stepz=3", "train.restorer.stepz: unknown key"),
+        ("backbone.nmae=x", "backbone.nmae: unknown key"),
+        ("sede=1", "sede: unknown key"),
+        ("train.match.losses.pixles=1", "train.match.losses.pixles: unknown key"),
+        ("train.restorer.steps=0", "train.restorer.steps"),
+        ("train.restorer.learning_rate=nan", "train.restorer.learning_rate"),
+        ("weather=hail", "no weather named 'hail'"),
+        ("train.restorer.window=512", "window is larger than size"),
+        ("format_version=2", "format_version"),
+    ],
+)
+def test_a_fault_in_a_recipe_is_named(change, named):
+    with pytest.raises(DataError, match=named):
+        read_recipe("default", [change])
+
+
+@pytest.mark.parametrize("change", ["seed", "weather.kind=1"])
+def test_a_malformed_change_is_wrong_usage(change):
+    with pytest.raises(UsageError, match="--set"):
+        read_recipe("default", [change])
+
+
+def test_a_recipe_saved_on_windows_reads_the_same(tmp_path):
+    text = (PACKAGED / "paper.toml").read_text(encoding="utf-8")
+    (tmp_path / "mine.toml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert read_recipe(tmp_path / "mine.toml") == read_recipe("paper")
+
+
+def test_the_paper_recipe_has_the_papers_sizes_and_losses():
+    recipe = read_recipe("paper")
+    restorer, match = recipe.train.restorer, recipe.train.match
+    assert (restorer.photos, restorer.window, restorer.batch) == (8000, 128, 4)
+    assert restorer.steps * restorer.batch / restorer.photos == 300
+    assert restorer.losses == RestorationWeights(layers=1)
+    assert (match.photos, match.losses, match.depths, match.window) == (80_000, RestorationWeights(), (0,), None)
+    assert (recipe.backbone.name, recipe.backbone.grid, recipe.restorer.design) == (
+        "microsoft/resnet-101",
+        14,
+        "pix2pix",
+    )
+
+
+def test_steps_caps_every_stage():
+    stages = read_recipe("paper", steps=3).train
+    assert {each.steps for each in (stages.target, stages.target.tune, stages.restorer, stages.match)} == {3}
+
+
+def test_the_default_recipe_is_the_one_that_made_the_packaged_model():
+    recipe, manifest = read_recipe("default"), ModelFolder.find("default").manifest
+    assert (recipe.backbone, recipe.restorer, recipe.clear_below) == (
+        manifest.backbone,
+        manifest.restorer,
+        manifest.clear_below,
+    )
+    assert set(manifest.stages) == {"restorer", "match", "source"}
+    for name, record in manifest.stages.items():
+        schedule = getattr(recipe.train, name)
+        assert record.recipe == {
+            "seed": recipe.seed,
+            "weather": recipe.weather,
+            **json.loads(schedule.model_dump_json()),
+        }
+        assert record.steps == schedule.steps
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"train": 60, "val": 10, "test": 10}, (60, 10, 5)),
+        ({"train": 80, "val": 40}, (110, 5, 5)),
+        ({"train": 20, "test": 4}, (18, 2, 4)),
+        ({"val": 30}, (24, 3, 3)),
+        ({None: 40}, (32, 4, 4)),
+        ({None: 3}, (1, 1, 1)),
+    ],
+)
+def test_splits_never_share_a_photo(given, expected, tmp_path):
+    names = [split for split, count in given.items() for _ in range(count)]
+    items = [CaptionedImage(str(n), tmp_path / f"{n}.jpg", ("a dog",), split, {}) for n, split in enumerate(names)]
+    splits = split_set(items, test_photos=5)
+    parts = (splits.train, splits.validation, splits.test)
+    assert tuple(map(len, parts)) == expected
+    assert len({item.id for part in parts for item in part}) == sum(expected)

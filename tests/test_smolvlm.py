@@ -1,0 +1,86 @@
+"""The SmolVLM backbone against transformers' own forward pass and generation."""
+
+import pytest
+import torch
+from transformers import AutoTokenizer, Idefics3ForConditionalGeneration
+
+from raincap.errors import DataError, ModelError
+from raincap.models.backbone import View
+from raincap.models.settings import SmolVLMSettings
+from raincap.models.smolvlm import SmolVLM, tidy
+
+
+@pytest.fixture(scope="module")
+def backbone(tiny_smolvlm):
+    return SmolVLM(SmolVLMSettings(name=str(tiny_smolvlm), prompt="cat", max_tokens=12)).eval()
+
+
+@pytest.fixture(scope="module")
+def stock(tiny_smolvlm):
+    return Idefics3ForConditionalGeneration.from_pretrained(tiny_smolvlm).eval()
+
+
+@pytest.fixture
+def images():
+    return torch.rand(12, 3, 64, 64, generator=torch.Generator().manual_seed(0))
+
+
+def test_features_are_those_of_transformers(backbone, stock, images):
+    expected = stock.model.connector(stock.model.vision_model(2 * images - 1).last_hidden_state)
+    torch.testing.assert_close(backbone.encode(images), expected, atol=1e-3, rtol=1e-3)
+
+
+def test_a_batch_gets_the_captions_that_generate_gives_one_by_one(backbone, stock, images, tiny_smolvlm):
+    tokenizer = AutoTokenizer.from_pretrained(tiny_smolvlm)
+    image = f"<fake_token_around_image><global-img>{'<image>' * 16}<fake_token_around_image>"
+    prompt = torch.tensor([tokenizer.encode(f"<|im_start|>User:{image}cat<end_of_utterance>\nAssistant: A")])
+    end = tokenizer.convert_tokens_to_ids("<end_of_utterance>")
+    expected, lengths = [], set()
+    for one in images:
+        made = stock.generate(
+            input_ids=prompt, pixel_values=2 * one[None, None] - 1, max_new_tokens=12, eos_token_id=end, do_sample=False
+        )[0, prompt.shape[1] :]
+        lengths.add(len(made))
+        expected.append(tidy("A" + tokenizer.decode(made, skip_special_tokens=True), cut_short=made[-1] != end))
+    assert len(lengths) > 2, "captions must end at different times for this test to mean anything"
+    assert backbone.decode(backbone.encode(images)) == expected
+
+
+def test_a_new_source_encoder_is_the_target_and_every_adapter_learns(backbone, images):
+    source = backbone.new_source()
+    features = backbone.encode(images, source)
+    assert torch.equal(features, backbone.encode(images))
+    features.square().sum().backward()
+    assert all(adapter.up.weight.grad.abs().sum() > 0 for adapter in source.values())
+
+
+def test_a_window_takes_the_positions_of_its_place(backbone, stock, images):
+    embedded = stock.model.vision_model.embeddings(2 * images - 1, torch.ones(12, 8, 8, dtype=torch.bool))
+    corner = embedded.view(12, 8, 8, -1)[:, 4:, :4].flatten(1, 2)
+    expected = torch.nn.functional.layer_norm(stock.model.vision_model.encoder.layers[0](corner, None), (32,))
+    found = backbone.encode(images[..., 32:, :32], view=View(depth=1, place=(1.0, 0.0)))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("side", "depth"), [(24, 0), (30, 1), (128, 1), (32, 3)])
+def test_a_view_that_the_encoder_cannot_take_is_refused(backbone, side, depth):
+    with pytest.raises(DataError):
+        backbone.check_view(side, depth)
+
+
+def test_another_kind_of_model_is_refused(tiny_resnet):
+    with pytest.raises(ModelError, match="type 'resnet'"):
+        SmolVLM(SmolVLMSettings(name=str(tiny_resnet)))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("A dog runs. It is near a", "A dog runs."),
+        ('A sign says "Stop." The road is', 'A sign says "Stop."'),
+        ("A desk with a 2.5 inch disk, a lamp, and a", "A desk with a 2.5 inch disk, a lamp."),
+        ("A dog\nruns", "A dog runs."),
+    ],
+)
+def test_a_caption_that_runs_out_of_tokens_is_closed(text, expected):
+    assert tidy(text, cut_short=True) == expected
