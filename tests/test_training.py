@@ -19,6 +19,7 @@ from raincap.models.encoders import NewEncoder
 from raincap.models.folder import ModelFolder
 from raincap.models.restorer import build_restorer
 from raincap.training.batches import TrainingBatches
+from raincap.training.captioning import DecoderStage
 from raincap.training.checkpoint import checkpoint_file, read_state
 from raincap.training.loop import rate_factor
 from raincap.training.matching import MatchStage
@@ -205,3 +206,19 @@ def test_muon_keeps_the_singular_vectors_and_levels_the_values(shape):
     values = left.T @ orthogonalise(matrix) @ right.T
     torch.testing.assert_close(values, values.diag().diag(), atol=1e-3, rtol=0)
     assert 0.6 < values.diag().min() <= values.diag().max() < 1.25
+
+
+def test_every_stage_takes_a_step_in_mixed_precision(tiny_resnet, tiny_model, train, scenes, tmp_path, monkeypatch):
+    """What a GPU run does, on the CPU's bfloat16."""
+    for stage in (RestorerStage, MatchStage, DecoderStage):
+        monkeypatch.setattr(stage, "forward", torch.autocast("cpu", torch.bfloat16)(stage.forward))
+    backbone = f"backbone.name={tiny_resnet}"
+    assert (
+        run_in_process("reproduce", "smoke", "--data", scenes, "--output", tmp_path, "--set", backbone, "--steps", 1)
+        == 0
+    )
+    folder = shutil.copytree(tiny_model, tmp_path / "smolvlm")
+    assert run_in_process(*train("match", folder, "--restart")) == 0
+    half, full = (read_state(checkpoint_file(each, "match")).history[0].training for each in (folder, tiny_model))
+    assert half != full
+    assert half == pytest.approx(full, rel=0.1)

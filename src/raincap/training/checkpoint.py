@@ -69,8 +69,8 @@ def checkpoint_file(model: Path, run_name: str) -> Path:
     return model / "runs" / f"{run_name}.safetensors"
 
 
-def resume_or_start(path: Path, identity: dict[str, Any], restart: bool) -> RunState:
-    if restart or not path.exists():
+def resume_or_start(path: Path, identity: dict[str, Any]) -> RunState:
+    if not path.exists():
         return RunState(identity=identity)
     state = read_state(path)
     if changed := [key for key, value in state.identity.items() if _differs(value, identity.get(key))]:

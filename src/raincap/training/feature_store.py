@@ -30,19 +30,15 @@ class FeatureStore:
     def fill(self, accelerator: Any, deadline: float | None, on_cache: Callable[[int, int], None] | None) -> bool:
         """Compute the shards that are missing. False if the deadline came first."""
         total, processes = sum(map(len, self.groups)), accelerator.num_processes
-        # Machines may not share a disk, so each process does its own share first, then whatever is still missing.
-        for share in (slice(accelerator.process_index, None, processes), slice(None)):
-            for number in range(len(self.files))[share]:
-                if not self.files[number].exists():
-                    self._write(number, accelerator.device)
-                    if on_cache and accelerator.is_main_process:
-                        on_cache(min((number + 1) * _SHARD, total), total)
-                    if deadline is not None and time.monotonic() >= deadline:
-                        accelerator.set_trigger()
-                        break
-            if accelerator.check_trigger():  # This also waits for the other processes.
-                return False
-        return True
+        for number in range(accelerator.process_index, len(self.files), processes):
+            if not self.files[number].exists():
+                self._write(number, accelerator.device)
+                if on_cache and accelerator.is_main_process:
+                    on_cache(min((number + processes) * _SHARD, total), total)
+                if deadline is not None and time.monotonic() >= deadline:
+                    accelerator.set_trigger()
+                    break
+        return not accelerator.check_trigger()  # This also waits for the other processes.
 
     def __getitem__(self, index: int) -> Tensor:
         """The maps [D, h, w] of one photo, before pooling."""

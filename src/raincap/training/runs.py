@@ -108,6 +108,11 @@ class _Job:
         self.deadline = None if options.minutes is None else time.monotonic() + 60 * options.minutes
         self.accelerator = start_accelerator()
         self.steps = 0
+        if options.restart:
+            if self.accelerator.is_main_process:
+                for run_name in (name, f"{name}-tune"):
+                    checkpoint_file(output, run_name).unlink(missing_ok=True)
+            self.accelerator.wait_for_everyone()
         torch.manual_seed(recipe.seed)
 
     def state_of(self, run_name: str, stage: Stage, photos: Sequence[Path], builds_on: Sequence[str]) -> RunState:
@@ -119,7 +124,7 @@ class _Job:
             "the photos": _digest([photo.name for photo in photos]),
             "what it builds on": list(builds_on),
         }
-        return resume_or_start(checkpoint_file(self.folder.path, run_name), identity, self.options.restart)
+        return resume_or_start(checkpoint_file(self.folder.path, run_name), identity)
 
     def run(self, run_name: str, stage: Stage, photos: Sequence[Path], builds_on: Sequence[str] = ()) -> bool:
         self.state, self.photos = (
