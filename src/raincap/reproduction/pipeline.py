@@ -13,7 +13,7 @@ from raincap.datasets.pairs import RainedOn
 from raincap.datasets.splits import Splits
 from raincap.evaluation import tables
 from raincap.evaluation.comparison import Comparison, compare_methods
-from raincap.evaluation.trial import plan_arms, run_trial
+from raincap.evaluation.trial import REFERENCE, Arm, run_trial
 from raincap.reproduction.report import write_report
 from raincap.storage import write_atomically
 from raincap.training import runs
@@ -53,7 +53,7 @@ def measure(
     def rain(photo: Image.Image, path: Path) -> Image.Image:
         return add_rain(photo, weather=weather, seed=recipe.seed)
 
-    arms = plan_arms([method for method in tables.PAPER_NAMES if method in captioner.methods], rain=True)
+    arms = [REFERENCE, *(Arm(method, rain=True) for method in tables.PAPER_NAMES if method in captioner.methods)]
     trial = run_trial(captioner, splits.test, arms, rain, output / "cache" if cache else None, advance)
     settings = {"backbone": recipe.backbone.name, "weather": weather, "seed": recipe.seed}
     comparison = compare_methods(trial, settings, meteor=True)

@@ -1,0 +1,96 @@
+"""The packaged model, and the smoke recipe, with their real backbones."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from conftest import run_in_process, run_process
+from PIL import Image
+from skimage import data
+from skimage.metrics import peak_signal_noise_ratio, structural_similarity
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+import raincap
+from raincap.models.folder import PACKAGED
+
+ROOT = Path(__file__).parent.parent
+EXAMPLE = ROOT / "examples" / "rain.png"
+
+
+@pytest.fixture(scope="module")
+def captioner():
+    return raincap.load(device="cpu")
+
+
+def test_the_readme_has_the_captions_that_are_printed_offline_from_any_folder(captioner, tmp_path):
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    done = run_process("caption", EXAMPLE, cwd=tmp_path, env={**os.environ, "HF_HUB_OFFLINE": "1"})
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "coffee" in done.stdout
+    assert f"\n{done.stdout}" in readme
+    assert f"\n{captioner.caption(EXAMPLE, method='plain').text}\n" in readme
+
+
+def test_plain_is_what_transformers_says_with_one_tile(captioner):
+    folder, settings = captioner.backbone.folder, captioner.backbone.settings
+    processor = AutoProcessor.from_pretrained(folder, do_image_splitting=False, size={"longest_edge": 512})
+    chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": settings.prompt}]}]
+    prompt = f"{processor.apply_chat_template(chat, add_generation_prompt=True)} {settings.opening}"
+    inputs = processor(text=prompt, images=[Image.fromarray(data.astronaut())], return_tensors="pt")
+    made = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).generate(**inputs, max_new_tokens=40)
+    expected = processor.decode(made[0], skip_special_tokens=True).split("Assistant: ")[1]
+    assert captioner.caption(data.astronaut(), method="plain").text == expected
+
+
+def test_the_methods_come_in_the_papers_order_in_feature_distance(captioner):
+    def features(photo, method):
+        encoder = captioner.encoder(method)
+        return encoder.encode(encoder.prepare(photo))
+
+    clean = Image.fromarray(data.chelsea())
+    target, rainy = features(clean, "plain"), raincap.add_rain(clean)
+    distances = [(features(rainy, method) - target).abs().mean() for method in ("matched", "derained", "plain")]
+    assert distances == sorted(distances)
+
+
+@pytest.mark.parametrize("weather", ["paper", "storm", "downpour"])
+def test_restoring_brings_a_photo_nearer_to_the_clean_one(weather):
+    clean = data.astronaut()
+    rainy = raincap.add_rain(clean, weather=weather)
+    before, after = np.asarray(rainy), np.asarray(raincap.load_restorer().derain(rainy).image)
+    assert peak_signal_noise_ratio(clean, after) > peak_signal_noise_ratio(clean, before) + 2
+    assert structural_similarity(clean, after, channel_axis=2) > structural_similarity(clean, before, channel_axis=2)
+
+
+def test_a_large_photo_is_restored_as_its_small_copy_is():
+    derainer, small = raincap.load_restorer(), Image.open(EXAMPLE)
+    large = derainer.derain(small.resize((3000, 2000), Image.Resampling.BICUBIC)).image
+    assert large.size == (3000, 2000)
+    assert peak_signal_noise_ratio(np.asarray(derainer.derain(small).image), np.asarray(large.resize(small.size))) > 25
+
+
+def test_visibility_falls_as_the_veil_thickens(captioner):
+    encoder = captioner.encoder("matched")
+    veiled = [Image.fromarray(np.uint8(t * data.astronaut() + (1 - t) * 180)) for t in (1, 0.4, 0.1)]
+    assert [encoder.prepare(photo).visibility for photo in veiled] == pytest.approx([1, 0.4, 0.1], abs=0.15)
+
+
+def test_the_packaged_weights_are_under_15_megabytes():
+    assert 0 < sum(file.stat().st_size for file in PACKAGED.rglob("*.*")) < 15e6
+
+
+def test_help_does_not_import_torch():
+    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "raincap", "--help"], capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert "torch" not in imported
+
+
+def test_the_smoke_recipe_runs(scenes, tmp_path):
+    assert run_in_process("reproduce", "smoke", "--data", scenes, "--output", tmp_path) == 0
+    assert len(json.loads((tmp_path / "table.json").read_text())["rows"]) == 5
