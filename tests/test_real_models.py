@@ -42,7 +42,9 @@ def test_plain_is_what_transformers_says_with_one_tile(captioner):
     chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": settings.prompt}]}]
     prompt = f"{processor.apply_chat_template(chat, add_generation_prompt=True)} {settings.opening}"
     inputs = processor(text=prompt, images=[Image.fromarray(data.astronaut())], return_tensors="pt")
-    made = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).generate(**inputs, max_new_tokens=40)
+    made = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).generate(
+        **inputs, max_new_tokens=40
+    )
     expected = processor.decode(made[0], skip_special_tokens=True).split("Assistant: ")[1]
     assert captioner.caption(data.astronaut(), method="plain").text == expected
 
@@ -85,7 +87,9 @@ def test_the_packaged_weights_are_under_15_megabytes():
 
 
 def test_help_does_not_import_torch():
-    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "raincap", "--help"], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "raincap", "--help"], capture_output=True, text=True
+    )
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported
     assert "torch" not in imported
