@@ -54,6 +54,19 @@ def test_a_new_source_encoder_is_the_target_and_every_adapter_learns(backbone, i
     assert all(adapter.up.weight.grad.abs().sum() > 0 for adapter in source.values())
 
 
+def test_strength_scales_the_adapters_in_use_but_not_in_training(backbone, tiny_smolvlm, images):
+    weak, source = SmolVLM(SmolVLMSettings(name=str(tiny_smolvlm), strength=0.25)), backbone.new_source()
+    for parameter in source.parameters():
+        torch.nn.init.normal_(parameter, std=0.02)
+    in_use = weak.encode(images, source)
+    assert torch.equal(weak.encode(images, source, View()), backbone.encode(images, source))
+    for adapter in source.values():
+        adapter.up.weight.data *= 0.25
+        adapter.up.bias.data *= 0.25
+    torch.testing.assert_close(in_use, backbone.encode(images, source))
+    assert weak.source_id != backbone.source_id
+
+
 def test_a_window_takes_the_positions_of_its_place(backbone, stock, images):
     embedded = stock.model.vision_model.embeddings(2 * images - 1, torch.ones(12, 8, 8, dtype=torch.bool))
     corner = embedded.view(12, 8, 8, -1)[:, 4:, :4].flatten(1, 2)

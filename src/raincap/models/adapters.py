@@ -13,5 +13,5 @@ class LowRank(nn.Module):
         for parameter in self.up.parameters():
             nn.init.zeros_(parameter)
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self.up(self.down(inputs))
+    def forward(self, inputs: Tensor, scale: float = 1.0) -> Tensor:
+        return self.up(self.down(inputs)).mul_(scale)

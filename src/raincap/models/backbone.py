@@ -21,6 +21,7 @@ class Backbone(nn.Module):
     input_size: int  # The encoder takes a square of this side.
     encoder_id: str  # Equal for two backbones only if their target encoders are.
     decoder_id: str  # The same for their decoders and decoding settings.
+    source_id: str = ""  # Any settings that change what a source encoder's weights do.
 
     def new_source(self) -> nn.Module:
         """The part that matching trains. Passed to `encode` untrained, it changes nothing."""

@@ -82,7 +82,7 @@ class Encoder:
 
     @cached_property
     def _source_id(self) -> str:
-        return fingerprint(self.source) if self.source else ""
+        return self.backbone.source_id + fingerprint(self.source) if self.source else ""
 
 
 def available_methods(folder: ModelFolder) -> list[str]:

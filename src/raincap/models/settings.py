@@ -26,7 +26,7 @@ class RestorerSettings(Settings):
 
 
 class SmolVLMSettings(Settings):
-    DECODING: ClassVar[set[str]] = {"prompt", "opening", "max_tokens"}  # These need no new training.
+    IN_USE: ClassVar[set[str]] = {"prompt", "opening", "max_tokens", "strength"}  # These need no new training.
 
     kind: Literal["smolvlm"] = "smolvlm"
     name: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -36,10 +36,12 @@ class SmolVLMSettings(Settings):
     max_tokens: PositiveInt = 40
     rank: PositiveInt = 16  # of the adapters that make the source encoder
     blocks: PositiveInt = 6  # The first this many encoder blocks get adapters.
+    # The adapters' output is scaled by this in use. Trained on small windows, they overshoot on a whole photo.
+    strength: float = Field(default=1.0, ge=0, le=1)
 
 
 class AttendTellSettings(Settings):
-    DECODING: ClassVar[set[str]] = {"beam", "length_penalty"}
+    IN_USE: ClassVar[set[str]] = {"beam", "length_penalty"}
 
     kind: Literal["attend-tell"]
     name: str = "microsoft/resnet-50"
@@ -67,7 +69,7 @@ class ModelSettings(Settings):
 
     def shape(self, part: str) -> dict[str, Any]:
         """The settings of "backbone" or "restorer" that trained weights depend on."""
-        return getattr(self, part).model_dump(mode="json", exclude=self.backbone.DECODING)
+        return getattr(self, part).model_dump(mode="json", exclude=self.backbone.IN_USE)
 
 
 def explain(error: ValidationError) -> str:

@@ -1,7 +1,8 @@
 """SmolVLM as a backbone: one tile, with low-rank adapters on its vision encoder as the source encoder."""
 
 import re
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ _BEFORE_IMAGE = "<|im_start|>User:<fake_token_around_image><global-img>"
 _AFTER_IMAGE = "<fake_token_around_image>{prompt}<end_of_utterance>\nAssistant: {opening}"
 _END = "<end_of_utterance>"
 
+Adapters = Mapping[str, Callable[[Tensor], Tensor]]
+
 
 class SmolVLM(Backbone):
     def __init__(self, settings: SmolVLMSettings) -> None:
@@ -36,6 +39,7 @@ class SmolVLM(Backbone):
         self.input_size = whole.config.vision_config.image_size
         self.patch = whole.config.vision_config.patch_size
         self.encoder_id = f"{settings.name}@{self.folder.name}"
+        self.source_id = f"strength {settings.strength}"
         self.decoder_id = repr((self.encoder_id, settings.prompt, settings.opening, settings.max_tokens))
 
     @cached_property
@@ -59,8 +63,9 @@ class SmolVLM(Backbone):
             raise DataError(f"depths: this encoder has {len(self.vision.encoder.layers)} blocks, not {depth}.")
 
     def encode(self, images: Tensor, source: nn.Module | None = None, view: View | None = None) -> Tensor:
+        strength = self.settings.strength if view is None else 1.0  # Training always gives a view.
+        adapters = {name: partial(each, scale=strength) for name, each in source.named_children()} if source else {}
         view = view or View()
-        adapters = dict(source.named_children()) if source else {}
         tokens = self._embed(2 * images - 1, adapters, view)  # [B, patches, width]
         for number, block in enumerate(self.vision.encoder.layers[: view.depth or None]):
             tokens = _run_block(block, number, tokens, adapters)
@@ -68,7 +73,7 @@ class SmolVLM(Backbone):
             return F.layer_norm(tokens, tokens.shape[-1:])
         return self.connector(self.vision.post_layernorm(tokens))
 
-    def _embed(self, images: Tensor, adapters: dict[str, nn.Module], view: View) -> Tensor:
+    def _embed(self, images: Tensor, adapters: Adapters, view: View) -> Tensor:
         """An image smaller than the input size takes its positions from a window of the whole grid."""
         embeddings = self.vision.embeddings
         patches = F.pixel_unshuffle(images, self.patch).flatten(2).transpose(1, 2)
@@ -132,7 +137,7 @@ def _linear_layers(block: Any) -> dict[str, nn.Linear]:
     return {**projections, "out": attention.out_proj, "widen": mlp.fc1, "narrow": mlp.fc2}
 
 
-def _run_block(block: Any, number: int, tokens: Tensor, adapters: dict[str, nn.Module]) -> Tensor:
+def _run_block(block: Any, number: int, tokens: Tensor, adapters: Adapters) -> Tensor:
     """One of the encoder's transformer blocks, with whatever adapters there are for it."""
     layers = _linear_layers(block)
 
