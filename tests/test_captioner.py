@@ -58,7 +58,7 @@ def test_each_method_makes_its_own_features(captioner):
 
 def test_a_photo_that_needs_no_restoring_is_left_to_the_target_encoder(copy):
     edit_manifest(copy, lambda fields: fields.update(clear_below=1.0))
-    captioner, photo = raincap.load(copy), draw_scene(0)[0]
+    captioner, photo = raincap.load(copy, speed="accurate"), draw_scene(0)[0]
     plain, matched = (each.encode(each.prepare(photo)) for each in map(captioner.encoder, ("plain", "matched")))
     assert torch.equal(plain, matched)
 
@@ -82,7 +82,8 @@ def test_a_stream_goes_on_past_a_bad_photo_and_reads_one_batch_at_a_time(caption
 @pytest.mark.parametrize("size", [(1, 1), (5000, 3), (2, 900), (1300, 900)])
 def test_odd_sizes_are_captioned_and_restored_at_their_own_size(captioner, tiny_model, size):
     photo = draw_scene(0)[0].resize(size)
-    assert captioner.caption(photo).text.startswith("A")
+    caption = captioner.caption(photo)
+    assert caption.blank if size == (1, 1) else caption.text.startswith("A")
     result = raincap.load_restorer(tiny_model).derain(photo, layers=True)
     assert {each.size for each in (result.image, result.light, result.transmission, result.streaks)} == {size}
 

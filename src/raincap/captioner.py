@@ -1,21 +1,24 @@
 """Captioning: load a model, then ask it about photos."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, get_args, overload
 
 import torch
 from PIL import Image
 
 from raincap.errors import ImageError, UsageError
 from raincap.media.images import ImageSource, load_image
-from raincap.models.backbone import load_backbone
-from raincap.models.encoders import Encoder, available_methods
+from raincap.models import trust
+from raincap.models.backbone import Speed, load_backbone
+from raincap.models.encoders import Encoder, Prepared, available_methods
 from raincap.models.folder import ModelFolder
 from raincap.models.pixels import find_device
+from raincap.models.sentences import Request, Sentence
 
 
 @dataclass(frozen=True)
@@ -24,17 +27,28 @@ class Caption:
     method: str
     visibility: float | None = None
     """The estimated share of the scene's light that reached the camera, 0 to 1. None if no restorer ran."""
+    confidence: float | None = None
+    """0 to 1: higher for captions that tend to be better. None if the decoder gives no probabilities."""
+    blank: bool = False
+    """The frame is flat or only noise. `text` then says so, and `confidence` is 0."""
 
     def __str__(self) -> str:
         return self.text
 
+    @classmethod
+    def of(cls, sentence: Sentence | None, method: str, visibility: float | None) -> "Caption":
+        """With no sentence, the result for a blank frame."""
+        if sentence is None:
+            return cls(trust.NOTHING_TO_SEE, method, visibility, 0.0, blank=True)
+        return cls(sentence.text, method, visibility, trust.confidence(sentence.certainty, visibility))
+
 
 class Captioner:
-    """Says what is in photos. Get one from `raincap.load`."""
+    """Says what is in photos. Get one from `raincap.load`, and use it from one thread at a time."""
 
-    def __init__(self, folder: ModelFolder, device: torch.device) -> None:
-        self.folder, self.device = folder, device
-        self.backbone = load_backbone(folder).to(device)
+    def __init__(self, folder: ModelFolder, device: torch.device, speed: Speed = "balanced") -> None:
+        self.folder, self.device, self.speed = folder, device, speed
+        self.backbone = load_backbone(folder, speed).to(device)
         self._encoders: dict[str, Encoder] = {}
 
     @property
@@ -48,55 +62,116 @@ class Captioner:
         return self._encoders[method]
 
     @overload
-    def caption(self, images: ImageSource, *, method: str = ..., batch_size: int = ...) -> Caption: ...  # type: ignore[overload-overlap]
+    def caption(  # type: ignore[overload-overlap]
+        self,
+        images: ImageSource,
+        *,
+        method: str = ...,
+        batch_size: int | None = ...,
+        prompt: str | None = ...,
+        detail: bool = ...,
+    ) -> Caption: ...
 
     @overload
-    def caption(self, images: Iterable[ImageSource], *, method: str = ..., batch_size: int = ...) -> list[Caption]: ...
+    def caption(
+        self,
+        images: Iterable[ImageSource],
+        *,
+        method: str = ...,
+        batch_size: int | None = ...,
+        prompt: str | None = ...,
+        detail: bool = ...,
+    ) -> list[Caption]: ...
 
-    def caption(self, images: Any, *, method: str = "matched", batch_size: int = 16) -> Caption | list[Caption]:
+    def caption(
+        self,
+        images: Any,
+        *,
+        method: str = "matched",
+        batch_size: int | None = None,
+        prompt: str | None = None,
+        detail: bool = False,
+    ) -> Caption | list[Caption]:
         """Caption a path, bytes, a PIL image or an array; or many of them, for a list of captions.
 
-        Raises ImageError if one cannot be read. `stream` goes on past it instead.
+        `prompt` asks a question about each photo instead, and `detail` asks for several sentences.
+        Raises ImageError if a photo cannot be read. `stream` goes on past it instead.
         """
         captions = []
-        for result in self.stream(images, method=method, batch_size=batch_size):
+        for result in self.stream(images, method=method, batch_size=batch_size, prompt=prompt, detail=detail):
             if isinstance(result, ImageError):
                 raise result
             captions.append(result)
         return captions[0] if _is_one(images) else captions
 
     def stream(
-        self, images: Iterable[ImageSource], *, method: str = "matched", batch_size: int = 16
+        self,
+        images: Iterable[ImageSource],
+        *,
+        method: str = "matched",
+        batch_size: int | None = None,
+        prompt: str | None = None,
+        detail: bool = False,
     ) -> Iterator[Caption | ImageError]:
-        """Yield a caption, or the reason that there is none, for each image in order. Holds one batch at a time."""
-        if batch_size < 1:
-            raise UsageError(f"batch_size must be at least 1, not {batch_size}.")
-        encoder = self.encoder(method)
+        """Yield a caption, or the reason that there is none, for each image in order.
+
+        Holds one batch at a time: by default 16 photos on a CPU, and 64 on a GPU.
+        """
+        size = batch_size if batch_size is not None else 16 if self.device.type == "cpu" else 64
+        if size < 1:
+            raise UsageError(f"batch_size must be at least 1, not {size}.")
+        encoder, request = self.encoder(method), Request(prompt, detail)
         remaining: Iterator[Any] = iter([images] if _is_one(images) else images)
-        batches = iter(lambda: self._caption_batch(islice(remaining, batch_size), encoder), [])
+        batches = iter(lambda: self._caption_batch(islice(remaining, size), encoder, request), [])
         return (result for batch in batches for result in batch)
 
-    def _caption_batch(self, images: Iterable[ImageSource], encoder: Encoder) -> list[Caption | ImageError]:
-        features = []
-        outcomes: list[float | ImageError | None] = []
-        for image in images:
-            try:
-                prepared = encoder.prepare(load_image(image))
-            except ImageError as error:
-                outcomes.append(error)
-            else:
-                features.append(encoder.encode(prepared))
-                outcomes.append(prepared.visibility)
-        texts = iter(self.backbone.decode(torch.cat(features)) if features else [])
+    def _caption_batch(
+        self, images: Iterable[ImageSource], encoder: Encoder, request: Request
+    ) -> list[Caption | ImageError]:
+        outcomes: list[Prepared | ImageError] = [
+            photo if isinstance(photo, ImageError) else encoder.prepare(photo)
+            for photo in _read_ahead(images, self.backbone.input_size)
+        ]
+        seen = [outcome for outcome in outcomes if isinstance(outcome, Prepared) and not outcome.blank]
+        sentences = iter(self.backbone.describe(encoder.encode_all(seen), request) if seen else [])
         return [
-            outcome if isinstance(outcome, ImageError) else Caption(next(texts), encoder.method, outcome)
-            for outcome in outcomes
+            each
+            if isinstance(each, ImageError)
+            else Caption.of(None if each.blank else next(sentences), encoder.method, each.visibility)
+            for each in outcomes
         ]
 
 
-def load(model: str | Path = "default", *, device: str = "auto") -> Captioner:
-    """Load a packaged model by name, or a model folder. The backbone is downloaded on first use."""
-    return Captioner(ModelFolder.find(model), find_device(device))
+def load(model: str | Path = "default", *, device: str = "auto", speed: str = "balanced") -> Captioner:
+    """Load a packaged model by name, or a model folder. The backbone is downloaded on first use.
+
+    `speed` is "accurate", "balanced" or "fast".
+    """
+    for known in get_args(Speed):
+        if speed == known:
+            return Captioner(ModelFolder.find(model), find_device(device), known)
+    raise UsageError(f"There is no speed '{speed}'. Choose from: {', '.join(get_args(Speed))}.")
+
+
+def _read_ahead(images: Iterable[ImageSource], side: int) -> Iterator[Image.Image | ImageError]:
+    """Decode each file while the one before it is being restored."""
+
+    def read(image: ImageSource) -> Image.Image | ImageError:
+        try:
+            return load_image(image, at_least=side)
+        except ImageError as error:
+            return error
+
+    with ThreadPoolExecutor(1) as pool:
+        earlier: Callable[[], Image.Image | ImageError] | None = None
+        for image in images:
+            reading = pool.submit(read, image)
+            if earlier:
+                yield earlier()
+            reading.result()  # The caller may reuse this array or file for its next image.
+            earlier = reading.result
+        if earlier:
+            yield earlier()
 
 
 def _is_one(images: Any) -> bool:

@@ -7,9 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from huggingface_hub import constants, snapshot_download
-from safetensors import SafetensorError
 
-from raincap.errors import ModelError
+from raincap.errors import ModelError, RaincapError
 
 _PATTERNS = ["config.json", "*_config.json", "token*.json", "chat_template.*", "model*.safetensors*"]
 _log = logging.getLogger(__name__)
@@ -45,6 +44,19 @@ def fetch(name: str, revision: str = "main", needs: Sequence[str] = ()) -> Path:
 
 
 @contextmanager
+def checking(name: str) -> Iterator[None]:
+    """Say what to do if the model's files are damaged."""
+    try:
+        yield
+    except RaincapError:
+        raise
+    except Exception as error:  # The tokenizers library raises nothing narrower.
+        cause = str(error).strip().partition("\n")[0]
+        remedy = "Copy it again." if Path(name).is_dir() else f"Delete {_cache_folder(name)} to download it again."
+        raise ModelError(f"Cannot read {name}: {cause} {remedy}") from error
+
+
+@contextmanager
 def reading(name: str) -> Iterator[None]:
     """Load with transformers quietly, and say what to do if the files are damaged."""
     from transformers.utils import logging as transformers_logging
@@ -53,19 +65,17 @@ def reading(name: str) -> Iterator[None]:
     transformers_logging.set_verbosity_error()
     transformers_logging.disable_progress_bar()
     try:
-        yield
-    except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
-        remedy = "Copy it again." if Path(name).is_dir() else f"Delete {_cache_folder(name)} to download it again."
-        raise ModelError(f"Cannot read {name}: {str(error).strip().splitlines()[0]} {remedy}") from error
+        with checking(name):
+            yield
     finally:
         transformers_logging.set_verbosity(verbosity)
         if bars:
             transformers_logging.enable_progress_bar()
 
 
-def require_type(folder: Path, name: str, wanted: str) -> None:
+def require_type(folder: Path, name: str, wanted: str, *others: str) -> None:
     found = json.loads((folder / "config.json").read_bytes()).get("model_type")
-    if found != wanted:
+    if found not in (wanted, *others):
         raise ModelError(f"{name} is a model of type '{found}', and this backbone needs one of type '{wanted}'.")
 
 

@@ -21,13 +21,15 @@ class StageChoice(StrEnum):
     RESTORER = "restorer"
     SOURCE = "source"
     MATCH = "match"
+    STYLE = "style"
 
 
 def train(
     stage: Annotated[
         StageChoice,
         typer.Argument(
-            help="restorer, then match. source matches with no restorer. target trains an attend-and-tell captioner."
+            help="restorer, then match, then style. source matches with no restorer. "
+            "target trains an attend-and-tell captioner."
         ),
     ],
     recipe: shared.RecipeName = "default",
@@ -53,29 +55,32 @@ def train(
     """Train one stage of a model. Run the same command again to resume it."""
     from raincap.training.recipe import read_recipe
 
-    if stage == StageChoice.TARGET and (pairs or not captions):
-        raise UsageError("The target stage learns from captions. Give --captions, and no --pairs.")
+    if stage in (StageChoice.TARGET, StageChoice.STYLE) and (pairs or not captions):
+        raise UsageError(f"The {stage.value} stage learns from captions. Give --captions, and no --pairs.")
     if bool(pairs) == bool(images or captions):
         raise UsageError("Give either clean photos (--images or --captions) or --pairs.")
     plan = read_recipe(recipe, changes or (), steps)
     common.check_outputs([output / "raincap.json"], [], overwrite=True)
     with shared.run_options(minutes, workers, checkpoint_seconds, restart) as options:
-        if captions and stage == StageChoice.TARGET:
-            finished, failed, total = _train_target(plan, captions, images, output, options)
+        if captions and stage in (StageChoice.TARGET, StageChoice.STYLE):
+            finished, failed, total = _train_on_captions(stage, plan, captions, images, output, options)
         else:
             finished, failed, total = _train_on_pairs(stage, plan, images, pairs, captions, output, options)
     shared.say(f"{stage.value}: trained, in {output}" if finished else shared.PAUSED)
     common.exit_if_failed(failed, total)
 
 
-def _train_target(
-    recipe: "Recipe", captions: Path, images: Path | None, output: Path, options: "RunOptions"
+def _train_on_captions(
+    stage: StageChoice, recipe: "Recipe", captions: Path, images: Path | None, output: Path, options: "RunOptions"
 ) -> tuple[bool, int, int]:
     """Whether it finished, the photos that were unreadable, and the photos in all."""
-    from raincap.training.runs import train_target
+    from raincap.training.runs import train_style, train_target
 
     splits, failed = shared.readable_splits(captions, images, recipe, with_test=False)
-    finished = train_target(recipe, splits.train, splits.validation, output, options)
+    if stage == StageChoice.STYLE:
+        finished = train_style(recipe, [*splits.train, *splits.validation], output, options)
+    else:
+        finished = train_target(recipe, splits.train, splits.validation, output, options)
     return finished, failed, failed + len(splits.train) + len(splits.validation)
 
 

@@ -41,15 +41,16 @@ _UPRIGHT = {  # By EXIF orientation.
 }
 
 
-def load_image(source: ImageSource) -> Image.Image:
+def load_image(source: ImageSource, *, at_least: int | None = None) -> Image.Image:
     """Return a new, fully decoded, upright 8-bit RGB image with no metadata.
 
     An array is H×W, H×W×C or C×H×W with 1, 3 or 4 channels. Its type gives its range: 0..1 for
     floats and bool, 0..65535 for uint16, and 0..255 for every other integer type.
+    With `at_least`, a large JPEG is decoded at the least scale that leaves both sides that long.
     """
     try:
         with _quiet_pillow():
-            return _load(source)
+            return _load(source, at_least)
     except RaincapError as error:
         raise ImageError(f"{_describe(source)}: {error}") from error
     except Image.DecompressionBombError as error:
@@ -86,18 +87,18 @@ def _describe(source: object) -> str:
     return name if isinstance(name, str) else f"<{type(source).__name__}>"
 
 
-def _load(source: Any) -> Image.Image:
+def _load(source: Any, at_least: int | None) -> Image.Image:
     if isinstance(source, Image.Image):
         return _normalise(source)
     if isinstance(source, str | os.PathLike):
         with _open_path(source) as file:
-            return _decode(file)
+            return _decode(file, at_least)
     if isinstance(source, bytes | bytearray | memoryview):
-        return _decode(io.BytesIO(source))
+        return _decode(io.BytesIO(source), at_least)
     if isinstance(source, io.TextIOBase):
         raise ImageError("the file is open as text; open it with mode 'rb'")
     if hasattr(source, "read"):
-        return _decode(io.BytesIO(source.read()))
+        return _decode(io.BytesIO(source.read()), at_least)
     if hasattr(source, "__array__"):
         return _normalise(_from_array(source))
     raise ImageError("expected a path, bytes, a binary file, a PIL image or an array")
@@ -116,7 +117,7 @@ def _open_path(source: str | os.PathLike[str]) -> IO[bytes]:
     return path.open("rb")
 
 
-def _decode(file: IO[bytes]) -> Image.Image:
+def _decode(file: IO[bytes], at_least: int | None) -> Image.Image:
     header = file.read(HEADER_BYTES)
     if not header:
         raise ImageError("the file is empty")
@@ -131,6 +132,9 @@ def _decode(file: IO[bytes]) -> Image.Image:
         if kind:
             raise ImageError(f"damaged, cut off or an unsupported kind of {kind}") from error
         raise ImageError(f"not an image in a supported format ({', '.join(PILLOW_FORMATS)}, HEIC)") from error
+    if at_least:
+        _check_size(*image.size)
+        image.draft(None, (at_least, at_least))
     return _normalise(image)
 
 

@@ -1,10 +1,16 @@
 """The one interface to a captioner. Nothing outside the backbone files knows which kind it has."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from torch import Tensor, nn
 
+from raincap.errors import TrainingError, UsageError
 from raincap.models.folder import ModelFolder
+from raincap.models.sentences import Request, Sentence
+
+Speed = Literal["accurate", "balanced", "fast"]  # A backbone with only one way to run ignores it.
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,11 @@ class Backbone(nn.Module):
     decoder_id: str  # The same for their decoders and decoding settings.
     source_id: str = ""  # Any settings that change what a source encoder's weights do.
 
+    @property
+    def quick_size(self) -> int:
+        """The side that the source encoder, and `encode_clear`, take."""
+        return self.input_size
+
     def new_source(self) -> nn.Module:
         """The part that matching trains. Passed to `encode` untrained, it changes nothing."""
         raise NotImplementedError
@@ -31,8 +42,26 @@ class Backbone(nn.Module):
         """Eq. 10: features [B, L, D] of images [B, 3, H, W] in 0..1. F_S with a source, F_T with none."""
         raise NotImplementedError
 
+    def encode_clear(self, images: Tensor) -> Tensor:
+        """F_T, or as near to it as the backbone's speed allows, for a photo that needs no restoring."""
+        return self.encode(images)
+
     def decode(self, features: Tensor) -> list[str]:
         """A caption for each photo's features."""
+        raise NotImplementedError
+
+    def describe(self, features: Tensor, request: Request) -> list[Sentence]:
+        """What `request` asks for, for each photo's features."""
+        if request != Request():
+            raise UsageError("This model gives only short captions: it takes neither a prompt nor a call for detail.")
+        return [Sentence(text) for text in self.decode(features)]
+
+    def new_style(self) -> nn.Module:
+        """The part of the decoder that the style stage trains. Untrained, it changes nothing."""
+        raise TrainingError("Only a SmolVLM backbone has a style stage.")
+
+    def caption_loss(self, features: Tensor, captions: Sequence[str], style: nn.Module) -> Tensor:
+        """The mean cross-entropy of one photo's captions, given its features [L, D]."""
         raise NotImplementedError
 
     def attend(self, features: Tensor) -> list[tuple[str, Tensor]]:
@@ -44,13 +73,16 @@ class Backbone(nn.Module):
         raise NotImplementedError
 
 
-def load_backbone(folder: ModelFolder) -> Backbone:
+def load_backbone(folder: ModelFolder, speed: Speed = "accurate") -> Backbone:
     settings = folder.manifest.backbone
     backbone: Backbone
     if settings.kind == "smolvlm":
         from raincap.models.smolvlm import SmolVLM
 
-        backbone = SmolVLM(settings)
+        backbone = SmolVLM(settings, speed)
+        if folder.has("style"):
+            backbone.style = backbone.new_style()
+            folder.load_into(backbone.style, "style")
     else:
         from raincap.models.attend_tell import AttendTell
 

@@ -1,6 +1,7 @@
 """The ways from a photo to features: a restorer or none, then the target encoder or a source encoder."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,6 +15,9 @@ from raincap.models.filters import normalise_contrast
 from raincap.models.folder import ModelFolder, StageName, fingerprint
 from raincap.models.pixels import enlarge, shrink, to_square
 from raincap.models.restorer import Restorer, build_restorer
+from raincap.models.trust import is_blank
+
+_GPU_BATCH = 16
 
 # Each method, and the stage that makes its weights. "normalised" is the baseline that learns nothing.
 METHODS: dict[str, StageName | None] = {
@@ -40,6 +44,7 @@ class Prepared:
     pixels: Tensor  # [1, 3, side, side] in 0..1
     adapted: bool  # for the source encoder, not the target
     visibility: float | None = None  # the mean of the estimated T
+    blank: bool = False  # There is nothing to see.
 
 
 class Encoder:
@@ -58,31 +63,46 @@ class Encoder:
 
     @torch.no_grad()
     def prepare(self, photo: Image.Image) -> Prepared:
-        side = self.backbone.input_size
-        visibility = None
+        side = self.backbone.quick_size if self.source else self.backbone.input_size
+        visibility, blank = None, is_blank(photo)
         if self.restorer or self.method == "normalised":
             rainy = shrink(photo, min(photo.width, side), min(photo.height, side)).to(self.device)
             if self.restorer is None:
-                return Prepared(enlarge(normalise_contrast(rainy), side), adapted=False)
+                return Prepared(enlarge(normalise_contrast(rainy), side), adapted=False, blank=blank)
             estimate = self.restorer(rainy)
             restored, visibility = estimate.restored.clamp(0, 1), estimate.transmission.mean().item()
             if (restored - rainy).abs().mean() >= self.clear_below:
-                return Prepared(enlarge(restored, side), self.source is not None, visibility)
-        return Prepared(to_square(photo, side).to(self.device), self.method == "source", visibility)
+                return Prepared(enlarge(restored, side), self.source is not None, visibility, blank)
+        return Prepared(to_square(photo, side).to(self.device), self.method == "source", visibility, blank)
 
     @torch.no_grad()
     def encode(self, prepared: Prepared) -> Tensor:
-        """Features [1, L, D]. One photo at a time is as fast on a CPU as a batch, and needs less memory."""
-        return self.backbone.encode(prepared.pixels, self.source if prepared.adapted else None)
+        """Features [1, L, D]."""
+        if self.source and not prepared.adapted:
+            return self.backbone.encode_clear(prepared.pixels)
+        return self.backbone.encode(prepared.pixels, self.source)
+
+    def encode_all(self, photos: Sequence[Prepared]) -> Tensor:
+        """Features [B, L, D]. On a CPU one photo at a time is as fast as a batch, and needs less memory."""
+        size = 1 if self.device.type == "cpu" else _GPU_BATCH
+        features: dict[int, Tensor] = {}
+        for adapted in (False, True):
+            alike = [number for number, photo in enumerate(photos) if photo.adapted == adapted]
+            for start in range(0, len(alike), size):
+                batch = alike[start : start + size]
+                pixels = torch.cat([photos[number].pixels for number in batch])
+                features.update(zip(batch, self.encode(Prepared(pixels, adapted)), strict=True))
+        return torch.stack([features[number] for number in range(len(photos))])
 
     def key(self, prepared: Prepared) -> str:
         """Equal for two calls of `encode` only if their features are."""
-        encoder = self.backbone.encoder_id + (self._source_id if prepared.adapted else "")
+        encoder = self.backbone.encoder_id + (self.backbone.source_id if self.source else "")
+        encoder += self._weights_id if prepared.adapted else ""
         return hashlib.sha256(encoder.encode() + prepared.pixels.cpu().numpy().tobytes()).hexdigest()
 
     @cached_property
-    def _source_id(self) -> str:
-        return self.backbone.source_id + fingerprint(self.source) if self.source else ""
+    def _weights_id(self) -> str:
+        return fingerprint(self.source) if self.source else ""
 
 
 def available_methods(folder: ModelFolder) -> list[str]:

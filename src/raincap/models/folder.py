@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 MANIFEST = "raincap.json"
 PACKAGED = Path(__file__).parent.parent / "weights"
 
-StageName = Literal["target", "restorer", "source", "match"]
+StageName = Literal["target", "restorer", "source", "match", "style"]
 
 
 class StageRecord(Settings):

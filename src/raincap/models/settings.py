@@ -26,7 +26,9 @@ class RestorerSettings(Settings):
 
 
 class SmolVLMSettings(Settings):
-    IN_USE: ClassVar[set[str]] = {"prompt", "opening", "max_tokens", "strength"}  # These need no new training.
+    # These need no new matching.
+    IN_USE: ClassVar[set[str]] = {"prompt", "opening", "max_tokens", "strength", "beam", "length_penalty"}
+    IN_USE |= {"style_rank", "style_blocks"}
 
     kind: Literal["smolvlm"] = "smolvlm"
     name: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -34,6 +36,10 @@ class SmolVLMSettings(Settings):
     prompt: str = "Provide a one-sentence caption for the provided image."
     opening: str = "A"  # The answer is begun with these words.
     max_tokens: PositiveInt = 40
+    beam: int = Field(default=1, ge=1, le=8)
+    length_penalty: float = Field(default=0.0, ge=0)  # Finished captions are ranked by log p / length^this.
+    style_rank: PositiveInt = 8  # of the adapters that the style stage puts on the language model
+    style_blocks: PositiveInt = 20  # The last this many of its blocks get them.
     rank: PositiveInt = 16  # of the adapters that make the source encoder
     blocks: PositiveInt = 6  # The first this many encoder blocks get adapters.
     # The adapters' output is scaled by this in use. Trained on small windows, they overshoot on a whole photo.

@@ -4,7 +4,7 @@ import hashlib
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import safetensors.torch
 import torch
@@ -12,45 +12,59 @@ from safetensors import safe_open
 from torch import Tensor
 
 from raincap.media.images import load_image
-from raincap.models.attend_tell import AttendTell
 from raincap.models.pixels import to_square
 from raincap.storage import write_atomically
 
-_SHARD = 128  # photos
+if TYPE_CHECKING:
+    from raincap.models.attend_tell import AttendTell
+
 _BATCH = 4
 
 
-class FeatureStore:
-    def __init__(self, folder: Path, backbone: AttendTell, photos: Sequence[Path]) -> None:
-        self.backbone = backbone
-        self.groups = [photos[start : start + _SHARD] for start in range(0, len(photos), _SHARD)]
-        self.files = [folder / f"{_name(backbone.encoder_id, group)}.safetensors" for group in self.groups]
+class Shards:
+    shard = 128  # photos
+
+    def __init__(self, folder: Path, identity: str, photos: Sequence[Path]) -> None:
+        self.identity, self.photos = identity, photos
+        self.groups = [photos[start : start + self.shard] for start in range(0, len(photos), self.shard)]
+        self.files = [folder / f"{_name(identity, group)}.safetensors" for group in self.groups]
+
+    def compute(self, number: int, device: torch.device) -> Tensor:
+        """The features of one shard's photos."""
+        raise NotImplementedError
 
     @torch.no_grad()
     def fill(self, accelerator: Any, deadline: float | None, on_cache: Callable[[int, int], None] | None) -> bool:
         """Compute the shards that are missing. False if the deadline came first."""
-        total, processes = sum(map(len, self.groups)), accelerator.num_processes
+        total, processes = len(self.photos), accelerator.num_processes
         for number in range(accelerator.process_index, len(self.files), processes):
             if not self.files[number].exists():
-                self._write(number, accelerator.device)
+                maps = self.compute(number, accelerator.device).half().cpu().contiguous()
+                write_atomically(self.files[number], safetensors.torch.save({"maps": maps}))
                 if on_cache and accelerator.is_main_process:
-                    on_cache(min((number + processes) * _SHARD, total), total)
+                    on_cache(min((number + processes) * self.shard, total), total)
                 if deadline is not None and time.monotonic() >= deadline:
                     accelerator.set_trigger()
                     break
         return not accelerator.check_trigger()  # This also waits for the other processes.
 
     def __getitem__(self, index: int) -> Tensor:
-        """The maps [D, h, w] of one photo, before pooling."""
-        with safe_open(self.files[index // _SHARD], "pt") as file:
-            return file.get_slice("maps")[index % _SHARD].float()
+        with safe_open(self.files[index // self.shard], "pt") as file:
+            return file.get_slice("maps")[index % self.shard].float()
 
-    def _write(self, number: int, device: torch.device) -> None:
+
+class FeatureStore(Shards):
+    """The ResNet's maps [D, h, w] of each clean photo, before pooling."""
+
+    def __init__(self, folder: Path, backbone: "AttendTell", photos: Sequence[Path]) -> None:
+        super().__init__(folder, backbone.encoder_id, photos)
+        self.backbone = backbone
+
+    def compute(self, number: int, device: torch.device) -> Tensor:
         images = torch.cat([to_square(load_image(photo), self.backbone.input_size) for photo in self.groups[number]])
-        maps = torch.cat([self.backbone.encoder(part.to(device)).half().cpu() for part in images.split(_BATCH)])
-        write_atomically(self.files[number], safetensors.torch.save({"maps": maps.contiguous()}))
+        return torch.cat([self.backbone.encoder(part.to(device)) for part in images.split(_BATCH)])
 
 
-def _name(encoder_id: str, photos: Sequence[Path]) -> str:
+def _name(identity: str, photos: Sequence[Path]) -> str:
     contents = [(photo.name, photo.stat().st_size) for photo in photos]
-    return hashlib.sha256(ascii((encoder_id, contents)).encode()).hexdigest()[:32]
+    return hashlib.sha256(ascii((identity, contents)).encode()).hexdigest()[:32]

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -101,7 +102,10 @@ def _optimizers(stage: Stage) -> list[Optimizer]:
         if parameter.requires_grad:
             muon = stage.schedule.optimizer == "muon" and parameter.ndim > 1
             groups.setdefault((muon, stage.schedule.learning_rate * stage.rate_of(name)), []).append(parameter)
-    kinds: dict[bool, Callable[[list[dict[str, Any]]], Optimizer]] = {False: torch.optim.Adam, True: Muon}
+    kinds: dict[bool, Callable[[list[dict[str, Any]]], Optimizer]] = {
+        False: torch.optim.Adam,
+        True: partial(Muon, weight_decay=stage.schedule.weight_decay),
+    }
     return [kinds[muon]([{"params": group, "lr": rate, "peak": rate}]) for (muon, rate), group in groups.items()]
 
 

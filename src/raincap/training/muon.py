@@ -22,8 +22,9 @@ def orthogonalise(matrix: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, groups: Iterable[dict[str, Any]], momentum: float = 0.9) -> None:
+    def __init__(self, groups: Iterable[dict[str, Any]], momentum: float = 0.9, weight_decay: float = 0.0) -> None:
         super().__init__(groups, {"momentum": momentum})
+        self.weight_decay = weight_decay
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -34,5 +35,6 @@ class Muon(torch.optim.Optimizer):
                 velocity = self.state[weight].setdefault("velocity", torch.zeros_like(weight))
                 velocity.lerp_(weight.grad, 1 - group["momentum"])
                 update = orthogonalise(weight.grad.lerp(velocity, group["momentum"]).flatten(1))
+                weight.mul_(1 - self.weight_decay * group["lr"])
                 # Scaled to the size of Adam's updates, so that one learning rate serves both.
                 weight.sub_(update.reshape_as(weight), alpha=0.2 * max(update.shape) ** 0.5 * group["lr"])

@@ -40,6 +40,7 @@ class Schedule(Settings):
     learning_rate: PositiveFloat = 1e-3
     warmup: NonNegativeInt = 0  # steps
     decay: float = Field(default=0.0, ge=0, le=1)  # The rate falls to zero over this last share of the steps.
+    weight_decay: NonNegativeFloat = 0.0  # of the weights that Muon trains
     clip: PositiveFloat | None = None  # largest norm of the gradient
     photos: PositiveInt | None = None  # Train on only the first this many.
     validation_photos: PositiveInt = 32  # held out from training
@@ -78,6 +79,16 @@ class MatchSchedule(PairSchedule):
     # Eq. 11 is applied after this many encoder blocks, each for an equal share of the steps. 0 is the features.
     depths: tuple[NonNegativeInt, ...] = Field(default=(0,), min_length=1)
     restorer_rate: NonNegativeFloat = 1.0  # the restorer's learning rate, as a share of the encoder's
+    int8: bool = False  # Multiply by the frozen weights in int8, or in half precision on a GPU.
+    start_from: str | None = None  # a model, by name or folder, whose source encoder is the starting point
+
+
+class StyleSchedule(Schedule):
+    """Tunes the decoder on captioned photos, each seen once through `matched` in weather of its own."""
+
+    # Photos are encoded at each of these speeds in turn, so that one decoder serves them all.
+    speeds: tuple[Literal["accurate", "balanced", "fast"], ...] = Field(default=("balanced",), min_length=1)
+    clear: float = Field(default=0.3, ge=0, le=1)  # the share of the photos that get no weather
 
 
 class CaptionSchedule(Schedule):
@@ -111,6 +122,7 @@ class Stages(Settings):
     restorer: RestorerSchedule | None = None
     source: MatchSchedule | None = None
     match: MatchSchedule | None = None
+    style: StyleSchedule | None = None
 
 
 class Recipe(ModelSettings):

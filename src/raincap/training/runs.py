@@ -24,6 +24,7 @@ from raincap.training.matching import MatchStage
 from raincap.training.recipe import Recipe
 from raincap.training.restoring import RestorerStage
 from raincap.training.stage import Stage
+from raincap.training.styling import SeenInWeather, StyleStage
 
 # The settings that each stage's weights depend on.
 _SHAPED_BY: dict[StageName, tuple[str, ...]] = {
@@ -31,6 +32,7 @@ _SHAPED_BY: dict[StageName, tuple[str, ...]] = {
     "restorer": ("restorer",),
     "source": ("backbone",),
     "match": ("backbone", "restorer"),
+    "style": ("backbone",),
 }
 
 
@@ -51,9 +53,12 @@ def train_match(recipe: Recipe, pairs: Pairs, output: Path, options: RunOptions,
     restorer = build_restorer(recipe.restorer) if restore else None
     if restorer:
         job.folder.load_into(restorer, "restorer")
-    backbone = load_backbone(job.folder)
+    backbone = load_backbone(job.folder, "balanced" if job.schedule.int8 else "accurate")
     torch.manual_seed(recipe.seed)
     encoder = NewEncoder(restorer, backbone.new_source())
+    if job.schedule.start_from:
+        earlier = NewEncoder(build_restorer(recipe.restorer) if restore else None, encoder.source)
+        ModelFolder.find(job.schedule.start_from).load_into(earlier, job.name)
     builds_on = [backbone.encoder_id, fingerprint(restorer) if restorer else ""]
     finished = job.run(job.name, MatchStage(encoder, backbone, pairs, job.schedule), pairs.photos, builds_on)
     job.save(encoder)
@@ -91,6 +96,21 @@ def train_target(
         tuning = TuningStage(backbone, training, validation, job.schedule.tune)
         finished = job.run("target-tune", tuning, photos, [_digest(job.state.identity)])
     job.save(backbone, vocabulary=vocabulary.words)
+    return finished
+
+
+def train_style(recipe: Recipe, items: Sequence[CaptionedImage], output: Path, options: RunOptions) -> bool:
+    """Teach the decoder the manner of these captions, from the features that the folder's `matched` gives."""
+    job = _Job("style", recipe, output, options)
+    store = SeenInWeather(job.folder, [item.path for item in items], job.schedule, recipe.weather, recipe.seed)
+    if not store.fill(job.accelerator, job.deadline, options.on_cache):
+        return False
+    backbone = load_backbone(job.folder, job.schedule.speeds[0])
+    torch.manual_seed(recipe.seed)
+    stage = StyleStage(backbone, [item.captions for item in items], store, job.schedule)
+    builds_on = [store.identity, _digest([item.captions for item in items]), repr(recipe.backbone)]
+    finished = job.run("style", stage, [item.path for item in items], builds_on)
+    job.save(stage.trained)
     return finished
 
 

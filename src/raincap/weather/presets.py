@@ -106,6 +106,19 @@ def _paper_rescaled(rng: Generator) -> Weather:
     return replace(weather, streaks=streaks, varied_depth=rng.random() < 0.8, camera=camera)
 
 
+def _shower(rng: Generator) -> Weather:
+    """Rain as most published photos show it: a thin, nearly even veil, soft streaks, and strong JPEG."""
+    wind, veil = rng.normal(0, 12), _veil(rng, 0.3, 1.8)
+    soft = replace(
+        _drops(rng, wind, 0.6),
+        length=rng.uniform(60, 300),
+        thickness=rng.uniform(2, 9),
+        defocus=rng.uniform(1, 3.5),
+    )
+    near = tuple(layer for layer in (_sheet(rng, wind, rng.uniform(0.2, 1.2)), soft) if rng.random() < 0.6)
+    return replace(veil, near_streaks=near, camera=replace(veil.camera, jpeg=int(rng.integers(40, 90))))
+
+
 def _veil(rng: Generator, thinnest: float, thickest: float) -> Weather:
     tint = rng.normal(0, 0.03) * np.array([1, 0, -1]) + rng.normal(0, 0.015, 3)
     camera = Camera(
@@ -148,13 +161,14 @@ def _drops(rng: Generator, wind: float, brightest: float) -> Particles:
 
 _SHARES: dict[Preset, float] = {
     clear: 0.10,
-    paper: 0.12,
-    _paper_rescaled: 0.24,
-    storm: 0.22,
-    downpour: 0.14,
-    drizzle: 0.07,
+    paper: 0.13,
+    _paper_rescaled: 0.19,
+    storm: 0.21,
+    downpour: 0.17,
+    _shower: 0.07,
+    drizzle: 0.03,
     fog: 0.04,
-    snow: 0.03,
+    snow: 0.02,
     night: 0.02,
     lens_drops: 0.02,
 }

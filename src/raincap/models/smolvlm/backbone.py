@@ -1,0 +1,210 @@
+"""SmolVLM as a backbone: one tile, with low-rank adapters on its vision encoder as the source encoder."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from typing import cast
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from raincap import hub
+from raincap.errors import DataError
+from raincap.models.adapters import LowRank
+from raincap.models.backbone import Backbone, Speed, View
+from raincap.models.folder import fingerprint
+from raincap.models.linear import quickest_type
+from raincap.models.sentences import Request, Sentence, tidy
+from raincap.models.settings import SmolVLMSettings
+from raincap.models.smolvlm import language, vision
+from raincap.models.smolvlm.checkpoint import MODEL_TYPES, Checkpoint
+from raincap.models.smolvlm.language import Language, Memory, Style
+from raincap.models.smolvlm.search import Hypothesis, Limits, search
+from raincap.models.smolvlm.vision import Vision
+
+# The chat template, for one image with no tiles. The image's features, then the prompt, go between the parts.
+_TEMPLATE = ("<|im_start|>User:<fake_token_around_image><global-img>", "<fake_token_around_image>")
+_END = "<end_of_utterance>"
+_DETAIL_PROMPT = "Describe this image in a few sentences."
+_ANSWER_TOKENS, _DETAIL_TOKENS = 64, 96
+
+_MERGED_SHARE = 0.5  # At the balanced speed, this share of the patches go on as tokens of their own.
+_FAST_SIDE = 0.625  # At the fast speed, the input's side is this share of the full one.
+
+
+class SmolVLM(Backbone):
+    """Each network is read when it is first used, on the device that the backbone is on by then."""
+
+    anchor: Tensor
+
+    def __init__(self, settings: SmolVLMSettings, speed: Speed = "accurate") -> None:
+        super().__init__()
+        self.settings, self.speed = settings, speed
+        self.folder = hub.fetch(settings.name, settings.revision, needs=["tokenizer.json", "tokenizer_config.json"])
+        with hub.checking(settings.name):
+            hub.require_type(self.folder, settings.name, *MODEL_TYPES)
+            self._checkpoint = Checkpoint(self.folder, torch.device("cpu"))
+        self.register_buffer("anchor", torch.empty(0), persistent=False)
+        self.sizes = self._checkpoint.sizes
+        self.input_size, self.patch = self.sizes.vision_config.image_size, self.sizes.vision_config.patch_size
+        self.encoder_id = f"{settings.name}@{self.folder.name}"
+        self.keep = _MERGED_SHARE if speed == "balanced" else 1.0
+        self.style: nn.Module | None = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32 if self.speed == "accurate" else quickest_type(self.anchor.device)
+
+    @property
+    def quick_size(self) -> int:
+        share = _FAST_SIDE if self.speed == "fast" else 1
+        return round(share * self.input_size / self.patch) * self.patch
+
+    @property
+    def source_id(self) -> str:  # type: ignore[override]
+        return repr((self.settings.strength, self.dtype, self.keep))
+
+    @property
+    def decoder_id(self) -> str:  # type: ignore[override]
+        return repr((self.encoder_id, self.settings, self.dtype, self.style and fingerprint(self.style)))
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        self._checkpoint.device = self.anchor.device
+        return self._checkpoint
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        with hub.checking(self.settings.name):
+            return Tokenizer.from_file(str(self.folder / "tokenizer.json"))
+
+    @cached_property
+    def target(self) -> Vision:
+        with hub.checking(self.settings.name):
+            return Vision(self.checkpoint, torch.float32)
+
+    @cached_property
+    def quick(self) -> Vision:
+        with hub.checking(self.settings.name):
+            return self.target if self.dtype == torch.float32 else Vision(self.checkpoint, self.dtype)
+
+    @cached_property
+    def language(self) -> Language:
+        """As it was pretrained. It answers questions, which the style knows nothing of."""
+        with hub.checking(self.settings.name):
+            return Language(self.checkpoint, self.dtype, {})
+
+    @cached_property
+    def styled(self) -> Language:
+        with hub.checking(self.settings.name):
+            return Language(self.checkpoint, self.dtype, _named(self.style)) if self.style else self.language
+
+    def new_source(self) -> nn.Module:
+        rank, sizes = self.settings.rank, self.sizes.vision_config
+        adapters = {"patches": LowRank(3 * self.patch**2, sizes.hidden_size, 4 * rank)}
+        for number in range(min(self.settings.blocks, sizes.num_hidden_layers)):
+            for name in vision.LAYERS:
+                outputs, inputs = self.checkpoint.shape(f"{vision.layer_name(number, name)}.weight")
+                adapters[f"{name}{number}"] = LowRank(inputs, outputs, rank)
+        return nn.ModuleDict(adapters)
+
+    def new_style(self) -> nn.Module:
+        adapters = {}
+        for number in range(self.sizes.text_config.num_hidden_layers)[-self.settings.style_blocks :]:
+            for name in language.LAYERS:
+                shapes = [self.checkpoint.shape(f"{layer}.weight") for layer in language.layer_names(number, name)]
+                outputs = sum(shape[0] for shape in shapes)
+                adapters[f"{name}{number}"] = LowRank(shapes[0][1], outputs, self.settings.style_rank, bias=False)
+        return nn.ModuleDict(adapters)
+
+    def check_view(self, side: int, depth: int) -> None:
+        multiple, blocks = self.patch * (1 if depth else self.sizes.scale_factor), self.sizes.vision_config
+        if side % multiple or side > self.input_size:
+            raise DataError(f"window must be a multiple of {multiple} up to {self.input_size}, not {side}.")
+        if depth > blocks.num_hidden_layers:
+            raise DataError(f"depths: this encoder has {blocks.num_hidden_layers} blocks, not {depth}.")
+
+    def encode(self, images: Tensor, source: nn.Module | None = None, view: View | None = None) -> Tensor:
+        if view is not None:  # Training always gives a view.
+            return self.quick(images, _named(source), view)
+        if source is None:
+            return self.target(images, {})
+        adapters = {name: partial(each, scale=self.settings.strength) for name, each in _named(source).items()}
+        return self.quick(images, adapters, keep=self.keep)
+
+    def encode_clear(self, images: Tensor) -> Tensor:
+        return self.quick(images, {}, keep=self.keep)
+
+    def decode(self, features: Tensor) -> list[str]:
+        return [sentence.text for sentence in self.describe(features, Request())]
+
+    @torch.no_grad()
+    def describe(self, features: Tensor, request: Request) -> list[Sentence]:
+        end = int(self._tokens(_END)[0])
+        if request.prompt:
+            limits = Limits(1, 2 * _DETAIL_TOKENS if request.detail else _ANSWER_TOKENS, {end})
+            return self._write(self.language, features, request.prompt, "", limits)
+        stops = {end, int(self._tokens(".")[0])} if self.style else {end}
+        limits = Limits(1 if self.speed == "fast" else self.settings.beam, self.settings.max_tokens, stops)
+        captions = self._write(self.styled, features, self.settings.prompt, self.settings.opening, limits)
+        if not request.detail:
+            return captions
+        # Begun with the caption, a description agrees with it, and does not dwell on what restoring left behind.
+        limits = Limits(1, _DETAIL_TOKENS, {end}, min_tokens=16)
+        return [
+            Sentence(self._write(self.language, one[None], _DETAIL_PROMPT, each.text, limits)[0].text, each.certainty)
+            for one, each in zip(features, captions, strict=True)
+        ]
+
+    def caption_loss(self, features: Tensor, captions: Sequence[str], style: nn.Module) -> Tensor:
+        """All of a photo's captions follow its prompt in one sequence, in which none sees another."""
+        device, model = features.device, self.language
+        head = [model.embed(self._tokens(_TEMPLATE[0])), features, self._ask(model, self.settings.prompt, "")]
+        start = sum(map(len, head))
+        targets = [self._tokens(f" {caption}", text=True)[: self.settings.max_tokens] for caption in captions]
+        owner, positions, predicts = [0] * start, list(range(start)), []
+        for number, target in enumerate(targets, 1):
+            predicts += [start - 1, *range(len(owner), len(owner) + len(target) - 1)]
+            owner += [number] * (len(target) - 1)
+            positions += range(start, start + len(target) - 1)
+        owners = torch.tensor(owner, device=device)
+        sees = ((owners == 0) | (owners[:, None] == owners)).tril()
+        inputs = torch.cat([*head, *(model.embed(target[:-1]) for target in targets)])
+        hidden = model(inputs[None], torch.tensor(positions, device=device), sees[None], style=_named(style))
+        return F.cross_entropy(model.logits(hidden[0, predicts]), torch.cat(targets))
+
+    def _write(self, model: Language, features: Tensor, prompt: str, opening: str, limits: Limits) -> list[Sentence]:
+        return [
+            self._choose(hypotheses, opening) for hypotheses in self._search(model, features, prompt, opening, limits)
+        ]
+
+    def _search(
+        self, model: Language, features: Tensor, prompt: str, opening: str, limits: Limits
+    ) -> list[list[Hypothesis]]:
+        before = model.embed(self._tokens(_TEMPLATE[0]))
+        inputs = torch.cat([features, self._ask(model, prompt, opening).expand(len(features), -1, -1)], 1)
+        memory = Memory(len(before) + inputs.shape[1] + limits.beam * limits.max_tokens)
+        model.read(before[None], memory)  # The tokens before the image are the same for every photo.
+        memory.keep(torch.zeros(len(features), dtype=torch.long, device=features.device))
+        return search(model, memory, model.read(inputs, memory)[:, -1:], limits)
+
+    def _choose(self, hypotheses: list[Hypothesis], opening: str) -> Sentence:
+        best = max(hypotheses, key=lambda each: each.log_p / len(each.tokens) ** self.settings.length_penalty)
+        text = tidy(opening + self.tokenizer.decode(list(best.tokens)), cut_short=not best.ended)
+        return Sentence(text, math.exp(best.log_p / len(best.tokens)))
+
+    def _ask(self, model: Language, prompt: str, opening: str) -> Tensor:
+        parts = [self._tokens(_TEMPLATE[1]), self._tokens(prompt, text=True), self._tokens(_END)]
+        return model.embed(torch.cat([*parts, self._tokens(f"\nAssistant: {opening}".rstrip(), text=True)]))
+
+    def _tokens(self, string: str, *, text: bool = False) -> Tensor:
+        """With `text`, what looks like a mark of the template is only spelled out."""
+        self.tokenizer.encode_special_tokens = text
+        tokens = self.tokenizer.encode(string, add_special_tokens=False).ids
+        return torch.tensor(tokens, dtype=torch.long, device=self.anchor.device)
+
+
+def _named(adapters: nn.Module | None) -> Style:
+    return cast(Mapping[str, LowRank], dict(adapters.named_children()) if adapters else {})
