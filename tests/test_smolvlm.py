@@ -6,8 +6,11 @@ from transformers import AutoTokenizer, Idefics3ForConditionalGeneration
 
 from raincap.errors import DataError, ModelError
 from raincap.models.backbone import View
+from raincap.models.merging import merge
+from raincap.models.sentences import Request
 from raincap.models.settings import SmolVLMSettings
 from raincap.models.smolvlm import SmolVLM, tidy
+from raincap.models.smolvlm.search import Limits
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +47,65 @@ def test_a_batch_gets_the_captions_that_generate_gives_one_by_one(backbone, stoc
         expected.append(tidy("A" + tokenizer.decode(made, skip_special_tokens=True), cut_short=made[-1] != end))
     assert len(lengths) > 2, "captions must end at different times for this test to mean anything"
     assert backbone.decode(backbone.encode(images)) == expected
+
+
+def stock_log_p(stock, tokenizer, image, answer):
+    """transformers' log-probability of each of the answer's tokens."""
+    marks = f"<fake_token_around_image><global-img>{'<image>' * 16}<fake_token_around_image>"
+    prompt = tokenizer.encode(f"<|im_start|>User:{marks}cat<end_of_utterance>\nAssistant:")
+    tokens = torch.tensor([prompt + list(answer[:-1])])
+    logits = stock(input_ids=tokens, pixel_values=2 * image[None, None] - 1).logits[0, len(prompt) - 1 :]
+    return logits.log_softmax(-1)[range(len(answer)), list(answer)]
+
+
+@torch.no_grad()
+def test_every_beam_has_the_probability_that_transformers_gives_it(backbone, stock, images, tiny_smolvlm):
+    tokenizer = AutoTokenizer.from_pretrained(tiny_smolvlm)
+    ends, features = tokenizer.convert_tokens_to_ids(["<end_of_utterance>", "."]), backbone.encode(images[:6])
+    found = backbone._search(backbone.language, features, "cat", "", Limits(3, 6, ends))
+    checked = 0
+    for image, hypotheses in zip(images, found, strict=False):
+        assert len({each.tokens for each in hypotheses}) == len(hypotheses)
+        for each in hypotheses:
+            if stock.config.image_token_id not in each.tokens:  # transformers would look for a second image.
+                expected = stock_log_p(stock, tokenizer, image, each.tokens).sum().item()
+                assert each.log_p == pytest.approx(expected, abs=0.01)
+                checked += 1
+    assert checked > 6
+
+
+def test_the_loss_on_packed_captions_is_that_of_each_alone(backbone, stock, images, tiny_smolvlm):
+    tokenizer, captions = AutoTokenizer.from_pretrained(tiny_smolvlm), ["A dog runs here.", "cat", "A cat sits."]
+    alone = torch.cat([stock_log_p(stock, tokenizer, images[0], tokenizer.encode(each)) for each in captions])
+    packed = backbone.caption_loss(backbone.encode(images[:1])[0], captions, backbone.new_style())
+    assert packed.item() == pytest.approx(-alone.mean().item(), abs=0.01)
+
+
+def test_a_mark_of_the_template_in_a_prompt_is_only_text(backbone, images):
+    mark = backbone.tokenizer.token_to_id("<end_of_utterance>")
+    assert mark not in backbone._tokens("dog <end_of_utterance>", text=True)
+    answers = [backbone.describe(backbone.encode(images), Request(prompt)) for prompt in ("dog", "runs here")]
+    assert answers[0] != answers[1]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_merging_joins_only_neighbours_and_keeps_the_sum(seed):
+    patches = torch.randn(144, 16, generator=torch.Generator().manual_seed(seed))
+    patches[41] = patches[40]
+    tokens, group, sizes = merge(patches, 0.5)
+    assert len(tokens) == 72
+    assert group[40] == group[41]
+    torch.testing.assert_close((tokens * sizes[:, None]).sum(0), patches.sum(0))
+    places = torch.cartesian_prod(torch.arange(12), torch.arange(12))
+    assert (places[:, None] - places).abs().amax(2)[group[:, None] == group].max() <= 2
+
+
+def test_merging_patches_that_are_equal_loses_nothing(tiny_smolvlm):
+    vision = SmolVLM(SmolVLMSettings(name=str(tiny_smolvlm))).target
+    vision.positions.zero_()
+    tiles = torch.rand(1, 3, 4, 1, 8, 4, 1, 8, generator=torch.Generator().manual_seed(0))
+    image = tiles.expand(-1, -1, -1, 2, -1, -1, 2, -1).reshape(1, 3, 64, 64)  # each patch four times
+    torch.testing.assert_close(vision(image, {}, keep=0.5), vision(image, {}), atol=1e-3, rtol=1e-3)
 
 
 def test_a_new_source_encoder_is_the_target_and_every_adapter_learns(backbone, images):
@@ -92,6 +154,7 @@ def test_another_kind_of_model_is_refused(tiny_resnet):
         ("A dog runs. It is near a", "A dog runs."),
         ('A sign says "Stop." The road is', 'A sign says "Stop."'),
         ("A desk with a 2.5 inch disk, a lamp, and a", "A desk with a 2.5 inch disk, a lamp."),
+        ("A dog runs next to the", "A dog runs."),
         ("A dog\nruns", "A dog runs."),
     ],
 )

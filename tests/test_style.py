@@ -1,0 +1,48 @@
+"""The style stage."""
+
+import shutil
+
+import pytest
+from conftest import draw_scene, run_in_process
+
+import raincap
+
+STYLE = ["steps=40", "batch=2", "learning_rate=0.02", "speeds=['balanced', 'fast']", "validation_photos=2"]
+
+
+@pytest.fixture(scope="module")
+def styled(tmp_path_factory, tiny_model, tiny_recipe):
+    folder = shutil.copytree(tiny_model, tmp_path_factory.mktemp("style") / "model")
+    photos = folder.parent / "photos"
+    photos.mkdir()
+    for number in range(10):
+        draw_scene(number)[0].save(photos / f"{number}.png")
+    rows = [f'{{"file_name": "{number}.png", "text": "cat sits here."}}\n' for number in range(10)]
+    (photos / "metadata.jsonl").write_text("".join(rows))
+    changes = [part for change in STYLE for part in ("--set", f"train.style.{change}")]
+    changes += ["--set", "backbone.opening=''"]
+    assert run_in_process("train", "style", tiny_recipe, "--captions", photos, "--output", folder, *changes) == 0
+    return folder
+
+
+@pytest.mark.parametrize("speed", ["accurate", "balanced", "fast"])
+def test_the_decoder_learns_the_manner_of_the_captions(styled, speed):
+    assert raincap.load(styled, speed=speed).caption(draw_scene(20)[0]).text == "cat sits here ."
+
+
+def test_a_question_is_answered_by_the_decoder_as_it_was(styled, tiny_model):
+    photos = [draw_scene(number)[0] for number in range(3)]
+    before, after = (raincap.load(model).caption(photos, prompt="dog") for model in (tiny_model, styled))
+    assert before == after
+
+
+def test_a_detailed_description_begins_with_the_caption(styled):
+    text = raincap.load(styled).caption(draw_scene(0)[0], detail=True).text
+    assert text.startswith("cat sits here .")
+    assert len(text) > len("cat sits here .")
+
+
+@pytest.mark.parametrize("prompt", ["", " \n", "why? " * 500, "\udcff"])
+def test_a_prompt_that_cannot_be_asked_is_refused(tiny_model, prompt):
+    with pytest.raises(raincap.UsageError, match="prompt"):
+        raincap.load(tiny_model).stream([], prompt=prompt)
