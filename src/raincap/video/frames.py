@@ -1,0 +1,90 @@
+"""Decoding with PyAV, for files and streams alike: packets in, upright RGB out."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raincap.errors import RaincapError, import_extra
+
+Picture = NDArray[np.uint8]  # [H, W, 3]
+
+MAX_PIXELS = 40_000_000  # 8K video has 33 million.
+DECODER_OPTIONS = {"max_pixels": str(MAX_PIXELS)}
+
+# FFmpeg has many more, and some of those open whatever files and addresses their input names.
+SELF_CONTAINED = (
+    "mov,matroska,avi,flv,asf,ogg,mpegts,mpeg,mpegvideo,m4v,mxf,dhav,yuv4mpegpipe,h264,hevc,mjpeg,jpeg_pipe"
+)
+
+_SHORT_SIDE, _LONG_SIDE = 720, 1920  # More than any encoder here looks at.
+
+
+class VideoError(RaincapError):
+    """A video or a camera cannot be read, or not to its end."""
+
+
+def import_av() -> Any:
+    return import_extra("av", "video", "Reading video")
+
+
+def working_size(width: int, height: int) -> tuple[int, int]:
+    scale = min(1, _SHORT_SIDE / min(width, height), _LONG_SIDE / max(width, height))
+    return max(1, round(width * scale)), max(1, round(height * scale))
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A decoded frame. Most are never looked at, so it becomes RGB only on request."""
+
+    raw: Any
+    matrix: tuple[int, int, int, int]  # A pixel at (x, y) is shown at (a·x + c·y, b·x + d·y).
+
+    def picture(self) -> Picture:
+        width, height = working_size(self.raw.width, self.raw.height)
+        pixels = self.raw.to_ndarray(width=width, height=height, format="rgb24", interpolation="AREA")
+        a, b, c, d = self.matrix
+        if abs(b) > abs(a):
+            pixels, a, d = pixels.swapaxes(0, 1), c, b
+        return np.ascontiguousarray(pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1])
+
+
+class Decoder:
+    """Decodes the main video stream of a container, and goes on past damaged packets."""
+
+    def __init__(self, container: Any, name: str) -> None:
+        self._av = import_av()
+        cover_art = self._av.stream.Disposition.attached_pic
+        streams = [stream for stream in container.streams.video if not stream.disposition & cover_art]
+        if not streams:
+            raise VideoError(f"{name}: holds no video")
+        self.stream = streams[0]
+        codec = self.stream.codec_context
+        if codec is None:
+            raise VideoError(f"{name}: its video codec is not supported")
+        if codec.width * codec.height > MAX_PIXELS:
+            raise VideoError(f"{name}: {codec.width}×{codec.height} is over {MAX_PIXELS / 1e6:g} megapixels a frame")
+        codec.options = dict(DECODER_OPTIONS)
+        self.damaged = 0
+        self._matrix: tuple[int, int, int, int] | None = None
+
+    def decode(self, packet: Any) -> list[Frame]:
+        """The frames that `packet` completes. None asks for those that the codec still holds."""
+        try:
+            decoded = self.stream.codec_context.decode(packet)
+        except self._av.FFmpegError:
+            self.damaged += 1
+            return []
+        if decoded and self._matrix is None:
+            self._matrix = _display_matrix(decoded[0])
+        return [Frame(raw, self._matrix) for raw in decoded if self._matrix]
+
+
+def _display_matrix(raw: Any) -> tuple[int, int, int, int]:
+    """Phones store the sensor's frames, and beside them how to turn and mirror them."""
+    stored = raw.side_data.get("DISPLAYMATRIX")
+    if stored is None:
+        return 1, 0, 0, 1
+    a, b, _, c, d = np.frombuffer(bytes(stored), np.int32)[:5].tolist()
+    return a, b, c, d

@@ -1,0 +1,80 @@
+"""Telling a change of scene, and movement, from falling rain.
+
+Behind a thick veil a whole scene spans a few grey levels, and a streak in front of it a hundred. So nothing here is
+a threshold on brightness. Rain is known by being thin, bright and new in every frame, and a difference is measured
+against the contrast around it.
+"""
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from raincap.video.frames import Picture
+
+Map = NDArray[np.float32]
+
+_SKETCH, _CELLS = (160, 120), (40, 30)
+_CODEC_NOISE = 0.6  # grey levels by which compression alone moves a cell
+_RAIN_LEAK = 0.5  # The most that rain moves the cells, as a share of how much it moves the thin detail.
+_CHANGED_SHARE = 0.02  # of the cells
+
+
+class Scene:
+    """A burst as a coarse grid of colours with the rain taken out, and how much rain still shakes each cell."""
+
+    def __init__(self, burst: Sequence[Picture]) -> None:
+        sketches = np.stack([_shrink(picture.astype(np.float32), _SKETCH) for picture in burst])
+        solid = np.stack([cv2.morphologyEx(each, cv2.MORPH_OPEN, np.ones((3, 3), np.uint8)) for each in sketches])
+        self.history = np.stack([_shrink(each, _CELLS) for each in solid])  # [N, rows, columns, 3]
+        self.solid = solid
+        self.noise = self.rain = np.zeros(_CELLS[::-1], np.float32)
+        if len(burst) > 1:
+            self.rain = _spread(_shrink(_flicker(sketches - solid), _CELLS), 1)
+            # Movement shakes the cells too, but must not pass for noise and hide a change.
+            self.noise = np.minimum(_spread(_flicker(self.history), 1), _RAIN_LEAK * self.rain)
+        # The median is steadier than the first frame, but may only stray from it as far as rain explains.
+        first, reach = self.history[0], 4 * self.noise[..., None]
+        self.cells = np.median(self.history, 0).clip(first - reach, first + reach)
+
+    def differs_from(self, earlier: "Scene") -> bool:
+        return self.changed_share(earlier) >= _CHANGED_SHARE
+
+    def changed_share(self, earlier: "Scene") -> float:
+        """The share of cells in which the pattern differs. Exposure and the veil's thickness are no part of it."""
+        now, then = _detail(self.cells), _detail(earlier.cells)
+        contrast_now, contrast_then = (_spread(np.square(each).mean(2), 3) + 1e-3 for each in (now, then))
+        gain = float(np.clip(np.median(contrast_now / contrast_then), 0.5, 2))
+        difference = _spread(np.square(now - gain * then).mean(2), 0.8)
+        contrast = np.maximum(np.minimum(contrast_now, gain * contrast_then), 0.3 * np.median(contrast_now))
+        allowed = np.sqrt((0.6 * contrast) ** 2 + (1.5 * np.maximum(self.noise, earlier.noise)) ** 2 + _CODEC_NOISE**2)
+        return float(np.mean(difference > allowed))
+
+    def moving(self) -> NDArray[np.bool_]:
+        """The cells that change during the burst by more than rain explains."""
+        strayed = _spread(np.square(self.history - self.history[0]).mean(3).max(0), 0.7)
+        return strayed > 4 * _RAIN_LEAK * self.rain + 2 * _CODEC_NOISE
+
+    def drift(self) -> float:
+        """How much more the burst's ends differ than neighbours do: 1 for rain, and more if the camera moves."""
+        ends = np.abs(self.solid[-1] - self.solid[0]).mean()
+        return float(ends / (np.abs(np.diff(self.solid, axis=0)).mean() + 0.1))
+
+
+def _shrink(image: Map, size: tuple[int, int]) -> Map:
+    return cv2.resize(image, size, interpolation=cv2.INTER_AREA)
+
+
+def _detail(cells: Map) -> Map:
+    return cells - cv2.GaussianBlur(cells, (0, 0), 3)
+
+
+def _flicker(frames: Map) -> Map:
+    """The variance of each pixel, from one frame to the next."""
+    return np.square(np.diff(frames, axis=0)).mean((0, 3)) / 2
+
+
+def _spread(squares: Map, reach: float) -> Map:
+    """The root of a local mean of squares."""
+    return np.sqrt(cv2.GaussianBlur(squares, (0, 0), reach))

@@ -1,0 +1,146 @@
+"""A network camera or a webcam. A thread decodes it without pause and keeps only the newest frames."""
+
+import logging
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Generator
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from raincap.video.frames import DECODER_OPTIONS, SELF_CONTAINED, Decoder, Frame, Picture, VideoError, import_av
+from raincap.video.sampling import BURST_FRAMES, BURST_SECONDS
+from raincap.video.urls import check_url, without_secrets
+
+FIRST_RETRY, LONGEST_RETRY = 0.5, 30.0  # seconds
+TIMEOUT = 15.0  # seconds of silence after which the connection counts as lost
+
+_NETWORK_ONLY = {
+    "protocol_whitelist": "http,https,httpproxy,tcp,tls,udp,rtp,crypto",
+    "format_whitelist": f"{SELF_CONTAINED},rtsp,hls,mpjpeg,image2,png_pipe,aac",
+    "rtsp_flags": "prefer_tcp",  # Packets lost over UDP smear the picture.
+    "analyzeduration": "1000000",  # microseconds
+}
+_REFUSALS = ("HTTPUnauthorizedError", "HTTPForbiddenError", "HTTPNotFoundError")
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Glimpse:
+    """What a live source shows now."""
+
+    time: datetime
+    origin: str  # the file, or the camera's name without its password
+    burst: list[Picture]  # the newest frame, then the ones before it
+
+
+class Stream:
+    def __init__(self, address: str, name: str, format: str | None, options: dict[str, str]) -> None:
+        self.name = name
+        self._address, self._format, self._options = address, format, DECODER_OPTIONS | options
+        self._av = import_av()
+        self._recent: deque[tuple[float, Frame]] = deque(maxlen=BURST_FRAMES)
+        self._lock = threading.Lock()
+        self._news, self._stop = threading.Event(), threading.Event()
+        self._received = 0
+        self._failure: Exception | None = None
+
+    @classmethod
+    def at_url(cls, url: str) -> "Stream":
+        return cls(check_url(url), without_secrets(url), None, _NETWORK_ONLY)
+
+    @classmethod
+    def of_webcam(cls, device: str) -> "Stream":
+        """`device` is a number, a path on Linux, or a name on macOS and Windows."""
+        name = f"webcam {device}"
+        if sys.platform == "darwin":
+            return cls(device, name, "avfoundation", {"framerate": "30"})
+        if sys.platform == "win32":
+            return cls(f"video={device}", name, "dshow", {})
+        return cls(f"/dev/video{device}" if device.isdecimal() else device, name, "v4l2", {})
+
+    def glimpses(self, every: float, retries: int | None) -> Generator[Glimpse, None, None]:
+        """Yield the newest frames each time that it is asked, waiting if none has come since the last time."""
+        self._av.logging.set_level(None)  # FFmpeg's own messages quote URLs in full.
+        reader = threading.Thread(target=self._read, args=(every, retries), name="raincap-stream", daemon=True)
+        reader.start()
+        try:
+            while True:
+                if not self._news.wait(0.2):
+                    if self._failure and not self._news.is_set():
+                        raise self._failure
+                    continue
+                with self._lock:
+                    recent = list(reversed(self._recent))
+                    self._news.clear()
+                newest = recent[0][0]
+                burst = [frame.picture() for arrived, frame in recent if 0 <= newest - arrived <= BURST_SECONDS]
+                yield Glimpse(datetime.fromtimestamp(newest).astimezone(), self.name, burst)
+        finally:
+            self._stop.set()
+            reader.join(1)
+
+    def _read(self, every: float, retries: int | None) -> None:
+        try:
+            self._stay_connected(every, retries)
+        except Exception as error:  # It belongs to the thread that waits for frames.
+            self._failure = error
+
+    def _stay_connected(self, every: float, retries: int | None) -> None:
+        failures, pause = 0, FIRST_RETRY
+        while not self._stop.is_set():
+            before = self._received
+            cause, refused = self._connect(again=failures > 0)
+            if self._stop.is_set():
+                return
+            if self._received > before:
+                failures, pause = 0, FIRST_RETRY
+            if cause is None and self._received == before + 1:  # The URL gives one snapshot for each request.
+                self._stop.wait(every)
+                continue
+            message = f"{self.name}: {cause or 'the stream ended'}"
+            # A wrong password will stay wrong, and cameras lock out those who keep trying it.
+            if (refused and not self._received) or (retries is not None and failures >= retries):
+                raise VideoError(message)
+            _log.warning("%s; trying again in %g s", message, pause)
+            self._stop.wait(pause)
+            failures, pause = failures + 1, min(2 * pause, LONGEST_RETRY)
+
+    def _connect(self, *, again: bool) -> tuple[str | None, bool]:
+        """Read for as long as one connection lasts. Returns what went wrong, and whether the camera refused us."""
+        if self._format and self._format not in self._av.formats_available:
+            return f"this build of PyAV cannot read webcams (it lacks {self._format})", True
+        try:
+            with self._av.open(
+                self._address, format=self._format, options=self._options, timeout=TIMEOUT, metadata_errors="replace"
+            ) as container:
+                if again:
+                    _log.warning("%s: connected", self.name)
+                return self._receive(container), False
+        except self._av.ExitError:
+            return f"no data for {TIMEOUT:g} s", False
+        except self._av.FFmpegError as error:  # Only its strerror is safe: the error itself holds the URL.
+            return error.strerror, self._format is not None or type(error).__name__ in _REFUSALS
+        except VideoError as error:
+            return str(error).removeprefix(f"{self.name}: "), True
+        except IndexError:  # PyAV, at the end of a connection in which a new stream began part way.
+            return None, False
+
+    def _receive(self, container: Any) -> str | None:
+        decoder, last = Decoder(container, self.name), time.monotonic()
+        for packet in container.demux():
+            if self._stop.is_set():
+                break
+            ours = packet.stream.index == decoder.stream.index
+            for frame in decoder.decode(packet) if ours else []:
+                with self._lock:
+                    self._recent.append((time.time(), frame))
+                    self._received += 1
+                    self._news.set()
+                last = time.monotonic()
+            if time.monotonic() - last > 2 * TIMEOUT:  # Sound, or damaged packets, keep a dead picture connected.
+                return f"no picture for {2 * TIMEOUT:g} s"
+        return None

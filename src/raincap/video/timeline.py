@@ -1,0 +1,85 @@
+"""Timed captions for a video file."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from PIL import Image
+
+from raincap.errors import ImageError
+from raincap.video.files import VideoFile
+from raincap.video.frames import VideoError
+from raincap.video.sampling import check_interval, sample
+from raincap.video.selection import Selector, same_words
+
+if TYPE_CHECKING:
+    from raincap.captioner import Caption, Captioner
+
+_BATCH = 8
+
+
+@dataclass(frozen=True)
+class TimedCaption:
+    start: float
+    """Seconds from the beginning of the video."""
+    end: float
+    caption: "Caption"
+
+    @property
+    def text(self) -> str:
+        return self.caption.text
+
+
+def caption_video(
+    captioner: "Captioner",
+    path: str | os.PathLike[str],
+    *,
+    every: float = 1.0,
+    combine: bool = True,
+    method: str = "matched",
+    prompt: str | None = None,
+    detail: bool = False,
+    on_progress: Callable[[float], None] | None = None,
+) -> Iterator[TimedCaption]:
+    """Yield captions that cover the video without gaps, one for each stretch that gets the same words.
+
+    It looks at a frame `every` so many seconds, and captions it if the scene has changed. `combine` removes streaks
+    with the neighbouring frames where the camera is still. `on_progress` is told the seconds read so far.
+    Raises VideoError for a file that cannot be read; for one that is cut off, after the captions of what is there.
+    """
+    check_interval(every)
+    starts: deque[float] = deque()  # of the scenes that wait for their caption
+    end, failure = 0.0, None
+
+    def new_scenes(video: VideoFile) -> Iterator[Image.Image]:
+        nonlocal end, failure
+        selector = Selector(combine=combine)
+        try:
+            for each in sample(video.frames(), every):
+                end = each.end
+                if photo := selector.choose(each.burst):
+                    starts.append(each.start)
+                    yield photo
+                if on_progress:
+                    on_progress(end)
+        except VideoError as error:  # Raised here, it would cost the batch that is being gathered.
+            failure = error
+
+    current = None
+    with VideoFile(path) as video:
+        photos = new_scenes(video)
+        for caption in captioner.stream(photos, method=method, batch_size=_BATCH, prompt=prompt, detail=detail):
+            if isinstance(caption, ImageError):
+                raise VideoError(f"{video.name}: {caption}")
+            start = starts.popleft()
+            if current and same_words(current.text, caption.text):
+                continue
+            if current:
+                yield replace(current, end=start)
+            current = TimedCaption(start, start, caption)
+    if current:
+        yield replace(current, end=end)
+    if failure:
+        raise failure

@@ -1,0 +1,35 @@
+"""Camera addresses, and how to name one without its password."""
+
+import re
+from urllib.parse import urlsplit
+
+from raincap.errors import UsageError
+
+SCHEMES = ("rtsp", "rtsps", "http", "https")
+
+_SCHEME = re.compile(r"[a-z]+://", re.IGNORECASE)
+# Cameras also take passwords in the query, and some in the path: /user=admin_password=secret_channel=1.
+_SECRET_TAIL = re.compile(r"\?|(pass|pw|token|key|auth|secret)[a-z]*=", re.IGNORECASE)
+
+
+def without_secrets(address: str) -> str:
+    """Hide all up to the last @, and the query. It does not parse, so it is safe on a mistyped URL too."""
+    start = scheme.end() if (scheme := _SCHEME.match(address)) else 0
+    at, tail = address.rfind("@"), _SECRET_TAIL.search(address)
+    shown = address[max(start, at) : tail.end() if tail else None]
+    return address[:start] + ("***" if at >= 0 else "") + shown + ("***" if tail and shown else "")
+
+
+def check_url(url: str) -> str:
+    """The URL as FFmpeg wants it, with its scheme in lower case."""
+    scheme, _, rest = url.partition("://")
+    if scheme.lower() not in SCHEMES:
+        raise UsageError(f"{without_secrets(url)}: a stream's URL must begin with one of {', '.join(SCHEMES)}")
+    try:
+        parts = urlsplit("//" + re.sub(r"^[^/?#]*@", "", rest))
+        usable = bool(parts.hostname) and parts.port != 0
+    except ValueError:  # Its message quotes the URL.
+        usable = False
+    if not usable:
+        raise UsageError(f"{without_secrets(url)}: bad host or port. In a password, write / ? # as %2F %3F %23")
+    return f"{scheme.lower()}://{rest}"

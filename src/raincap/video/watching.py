@@ -1,0 +1,78 @@
+"""Captions for a live source, as its scene changes."""
+
+import os
+import time
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from raincap.errors import UsageError
+from raincap.video.folders import Folder
+from raincap.video.frames import VideoError
+from raincap.video.sampling import check_interval
+from raincap.video.selection import Selector, same_words
+from raincap.video.streams import Stream
+from raincap.video.urls import without_secrets
+
+if TYPE_CHECKING:
+    from raincap.captioner import Caption, Captioner
+
+
+@dataclass(frozen=True)
+class LiveCaption:
+    time: datetime
+    """When the frame arrived, or its file was written."""
+    source: str
+    """The file, or the camera's name without its password."""
+    caption: "Caption"
+
+    @property
+    def text(self) -> str:
+        return self.caption.text
+
+
+def find_source(source: str | os.PathLike[str]) -> Stream | Folder:
+    """Work out what `source` names. Nothing is opened yet."""
+    name = os.fsdecode(source)
+    if "://" in name:
+        return Stream.at_url(name)
+    if os.path.isdir(name):  # noqa: PTH112  Unlike Path.is_dir, this never raises an error that quotes the name.
+        return Folder(Path(name))
+    if name.isdecimal() or name.startswith(("webcam:", "/dev/video", "/dev/v4l/")):
+        return Stream.of_webcam(name.removeprefix("webcam:"))
+    if os.path.isfile(name):  # noqa: PTH113
+        raise UsageError(f"{name} is a file; caption it with `raincap caption`, or watch its folder")
+    raise VideoError(f"{without_secrets(name)}: no such folder; nor is it a URL or a webcam's number")
+
+
+def watch(
+    captioner: "Captioner",
+    source: str | os.PathLike[str],
+    *,
+    every: float = 1.0,
+    combine: bool = True,
+    method: str = "matched",
+    prompt: str | None = None,
+    detail: bool = False,
+    retries: int | None = None,
+) -> Generator[LiveCaption, None, None]:
+    """Follow an RTSP or HTTP URL, a webcam or a folder, and yield a caption whenever it says something new.
+
+    It looks at the newest frame at most once in `every` seconds, so it never falls behind. It raises VideoError if
+    the camera refuses the first connection, or after `retries` reconnections in a row have failed; None never gives
+    up. Close the generator to let go of the camera.
+    """
+    check_interval(every)
+    selector, said = Selector(combine=combine), None
+    with closing(find_source(source).glimpses(every, retries)) as glimpses:
+        for glimpse in glimpses:
+            due = time.monotonic() + every
+            if photo := selector.choose(glimpse.burst):
+                caption = captioner.caption(photo, method=method, prompt=prompt, detail=detail)
+                if said is None or not same_words(said, caption.text):
+                    said = caption.text
+                    yield LiveCaption(glimpse.time, glimpse.origin, caption)
+            time.sleep(max(0.0, due - time.monotonic()))
