@@ -199,3 +199,42 @@ def test_add_rain_refuses_a_depth_that_is_not_a_map(depth):
 def test_add_rain_takes_depth_of_any_number_type():
     photo, depth = np.full((8, 8, 3), 90, np.uint8), np.arange(16).reshape(4, 4)
     assert raincap.add_rain(photo, depth=depth) == raincap.add_rain(photo, depth=depth / 1.0)
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_severity_one_is_the_preset_as_drawn(name):
+    for seed in range(3):
+        weather = PRESETS[name](rng(seed))
+        scaled, drawn = (render(scene(), each, rng(seed)).rainy for each in (weather.scaled(np.float64(1)), weather))
+        assert scaled.tobytes() == drawn.tobytes()
+    assert raincap.add_rain(photo(), weather=name, severity=1) == raincap.add_rain(photo(), weather=name)
+
+
+def test_the_presets_of_the_published_figures_draw_what_they_did():
+    first, second = (PRESETS[name](rng(0)) for name in ("paper", "storm"))
+    assert (first.beta, first.streaks[0].gain) == pytest.approx((4.425511154555443, 2.033660232221469))
+    assert (second.beta, second.streaks[1].gain) == pytest.approx((2.852272153370256, 1.361074988051592))
+
+
+@pytest.mark.parametrize("name", ["paper", "storm", "snow"])
+@pytest.mark.parametrize("severity", [0, 0.5, 10])
+def test_severity_is_a_power_of_the_transmission(name, severity):
+    usual, scaled = (rain_on(photo(), name, 0, severity=each)[1] for each in (1, severity))
+    np.testing.assert_allclose(scaled.transmission, usual.transmission**severity, rtol=1e-4)
+    np.testing.assert_array_equal(scaled.light, usual.light)
+    assert np.isfinite(scaled.streaks).all() and scaled.streaks.any() == bool(severity)
+
+
+@pytest.mark.parametrize("place", ["streaks", "near_streaks"])
+@pytest.mark.parametrize("layer", [NoiseStreaks(gain=1), Particles()])
+def test_severity_multiplies_the_same_streaks(place, layer):
+    weather, black = Weather(**{place: (layer,)}), np.zeros((48, 72, 3), np.float32)
+    usual, half = (render(black, weather.scaled(each), rng(0)).streaks for each in (1, 0.5))
+    assert usual.max() > 0.1
+    np.testing.assert_allclose(half, usual / 2, atol=1e-6)
+
+
+@pytest.mark.parametrize("severity", [-0.1, 11, math.nan, math.inf])
+def test_add_rain_refuses_a_severity_out_of_range(severity):
+    with pytest.raises(raincap.UsageError, match="severity"):
+        raincap.add_rain(photo(), severity=severity)

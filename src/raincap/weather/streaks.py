@@ -1,7 +1,7 @@
 """The layers S of Eq. 4. Angles are degrees from vertical, and lengths are pixels at 720×480."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
@@ -23,6 +23,9 @@ class NoiseStreaks:
     gain: float = 1.8
     grain: float = 1.0  # width of a streak in pixels
 
+    def scaled(self, severity: float) -> "NoiseStreaks":
+        return replace(self, gain=self.gain * severity)
+
     def draw(self, height: int, width: int, rng: np.random.Generator) -> Pixels:
         # A streak cannot be thinner than a pixel, so a small photo keeps the grain and shortens the length.
         rows, columns = shrunk(height, width, self.grain * max(1, photo_scale(height, width)))
@@ -43,6 +46,9 @@ class Particles:
     brightness: float = 0.6
     spread: float = 3.0  # standard deviation of their angles
     defocus: float = 0.5
+
+    def scaled(self, severity: float) -> "Particles":
+        return replace(self, brightness=self.brightness * severity)
 
     def draw(self, height: int, width: int, rng: np.random.Generator) -> Pixels:
         rows, columns = shrunk(height, width, photo_scale(height, width) / 2)

@@ -1,14 +1,17 @@
 """Putting weather on a clean photo."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from raincap.errors import UsageError
 from raincap.weather.camera import Camera
 from raincap.weather.depth import prior_depth, varied_depth
 from raincap.weather.equation import Pixels, compose
 from raincap.weather.fields import resize, smooth_noise
 from raincap.weather.streaks import StreakLayer
+
+MAX_SEVERITY = 10  # Far past anything visible, and T is still a number that float32 can divide by.
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,22 @@ class Weather:
     near_streaks: tuple[StreakLayer, ...] = ()  # in front of the veil
     varied_depth: bool = False  # with no depth map, blend many guesses instead of using the prior
     camera: Camera = field(default_factory=Camera)
+
+    def scaled(self, severity: float) -> "Weather":
+        """The same weather with β, and the brightness of every streak, multiplied by `severity`."""
+        severity = check_severity(severity)
+        return replace(
+            self,
+            beta=self.beta * severity,
+            streaks=tuple(layer.scaled(severity) for layer in self.streaks),
+            near_streaks=tuple(layer.scaled(severity) for layer in self.near_streaks),
+        )
+
+
+def check_severity(severity: float) -> float:
+    if not 0 <= severity <= MAX_SEVERITY:
+        raise UsageError(f"The severity must be from 0 to {MAX_SEVERITY}, not {severity}.")
+    return float(severity)
 
 
 @dataclass(frozen=True)
