@@ -1,18 +1,22 @@
 """`raincap evaluate`."""
 
+from collections.abc import Sequence
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import raincap
 from raincap.cli import common
+from raincap.errors import UsageError
 from raincap.media.results import report
 from raincap.storage import write_atomically
 
 if TYPE_CHECKING:
-    from PIL import Image
+    from raincap.datasets.captions import CaptionedImage
+    from raincap.evaluation.conditions import Condition
+    from raincap.evaluation.results import Comparison
 
 
 class TableFormat(StrEnum):
@@ -22,7 +26,9 @@ class TableFormat(StrEnum):
 
 
 def evaluate(
-    captions: Annotated[Path, typer.Argument(help="A caption file, or a folder that holds one.")],
+    captions: Annotated[
+        Path, typer.Argument(help="A caption file, a folder that holds one, or a folder with input/ and target/.")
+    ],
     images: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The photos, if they are not beside the captions.")
     ] = None,
@@ -38,8 +44,13 @@ def evaluate(
         ),
     ] = None,
     weather: Annotated[
-        str, typer.Option(metavar="NAME", help="A preset to add, or none for photos that have their own.")
-    ] = "paper",
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="A preset to add, or none for photos that have their own. Repeat it for several.",
+            show_default="paper",
+        ),
+    ] = None,
     seed: Annotated[int, typer.Option(min=0, help="Of the rain.")] = 0,
     depth: Annotated[str, typer.Option(help="prior, a folder of depth maps, or a depth model.")] = "prior",
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Use only the first N photos.")] = None,
@@ -53,11 +64,63 @@ def evaluate(
     ] = None,
     overwrite: common.Overwrite = False,
     device: common.Device = "auto",
+    speed: common.SpeedOption = common.Speed.BALANCED,
+    severity: Annotated[
+        list[float] | None,
+        typer.Option(metavar="X", help="Multiplies the veil and the streaks. Repeat it for several.", show_default="1"),
+    ] = None,
+    by: Annotated[
+        list[str] | None, typer.Option(metavar="FIELD", help="Also score each value of this metadata field.")
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw the results: PNG, SVG or PDF.")] = None,
 ) -> None:
-    """Add rain to a captioned set, and measure how much of the lost CIDEr each method wins back."""
-    from raincap.datasets.captions import read_captions, require_images
+    """Measure each method: in added rain, on rainy photos with captions, or on rainy and clean pairs."""
+    from raincap.datasets.caption_layouts import caption_files_under
+    from raincap.datasets.stored_pairs import find_twins
+    from raincap.evaluation.conditions import plan_conditions, rain_makers
+    from raincap.evaluation.groups import check_fields
     from raincap.weather.depth_sources import open_depth
-    from raincap.weather.presets import find_preset
+
+    weather = [weather] if isinstance(weather, str) else weather
+    found = find_twins(captions, split) if captions.is_dir() and not caption_files_under(captions) else None
+    twins, unpaired = (found[0][:limit], found[1]) if found else ([], [])
+    if twins and (set(weather or ()) - {"none"} or severity or by or images):
+        raise UsageError(f"{captions} holds pairs, which take no --weather, --severity, --by or --images.")
+    conditions = [] if twins else plan_conditions(weather or ["paper"], severity or [])
+    items, split = ([], split) if twins else _read_items(captions, images, split, limit)
+    check_fields(items, by or [])
+    photos = [item.path for item in items] + [path for twin in twins for path in (twin.rainy, twin.clean)]
+    _check_outputs(output, plot, [captions, *photos], overwrite)
+    rains = rain_makers(conditions, seed, open_depth(depth))
+
+    from raincap.evaluation.comparison import compare_methods
+    from raincap.evaluation.trial import plan_arms, run_trial
+    from raincap.evaluation.twins import compare_on_twins
+
+    captioner = raincap.load(model, device=device, speed=speed.value)
+    methods = methods or [method for method in ("derained", "matched") if method in captioner.methods]
+    settings = {"model": model, **_weather_settings(conditions, seed, depth)}
+    settings |= ({"split": split} if split else {}) | {"speed": speed.value}
+    with common.progress("Evaluating", len(twins or items)) as advance:
+        if twins:
+            comparison = compare_on_twins(
+                captioner, twins, methods, settings, meteor=meteor, cache_folder=cache, advance=advance
+            )
+        else:
+            arms = plan_arms(methods, rain=bool(conditions), conditions=conditions)
+            trial = run_trial(captioner, items, arms, rains, cache, advance)
+            comparison = compare_methods(trial, settings, meteor=meteor, by=by or [])
+    comparison.errors += unpaired
+    for error in comparison.errors:
+        report(error)
+    _write(comparison, format, output, plot)
+    common.exit_if_failed(len(comparison.errors), len(comparison.photos) + len(comparison.errors))
+
+
+def _read_items(
+    captions: Path, images: Path | None, split: str | None, limit: int | None
+) -> tuple[list["CaptionedImage"], str | None]:
+    from raincap.datasets.captions import read_captions, require_images
 
     items = read_captions(captions, images=images, split=split)
     if split is None and (test := [item for item in items if item.split == "test"]):
@@ -65,28 +128,33 @@ def evaluate(
     items = items[:limit]
     if not any(item.path.exists() for item in items):
         require_images(items)
-    if output:
-        common.check_outputs([output], [captions, *(item.path for item in items)], overwrite=overwrite)
-    rain = weather != "none"
-    if rain:
-        find_preset(weather)
-    depth_of = open_depth(depth)
+    return items, split
 
-    def add_rain(photo: "Image.Image", path: Path) -> "Image.Image":
-        return raincap.add_rain(photo, weather=weather, seed=seed, depth=depth_of(photo, path))
 
+def _check_outputs(output: Path | None, plot: Path | None, inputs: Sequence[Path], overwrite: bool) -> None:
+    from raincap.evaluation.plot import check_plot
+
+    if plot:
+        check_plot(plot)
+        if output and output.resolve() == plot.resolve():
+            raise UsageError(f"--output and --plot are both {plot}")
+    common.check_outputs([path for path in (output, plot) if path], inputs, overwrite=overwrite)
+
+
+def _weather_settings(conditions: Sequence["Condition"], seed: int, depth: str) -> dict[str, Any]:
+    """A setting with several values is a list."""
+    if not conditions:
+        return {"weather": "none"}
+    weathers = list(dict.fromkeys(each.weather for each in conditions))
+    severities = list(dict.fromkeys(each.severity for each in conditions))
+    weather, severity = (values[0] if len(values) == 1 else values for values in (weathers, severities))
+    return {"weather": weather, "seed": seed, "depth": depth, "severity": severity}
+
+
+def _write(comparison: "Comparison", format: TableFormat, output: Path | None, plot: Path | None) -> None:
     from raincap.evaluation import tables
-    from raincap.evaluation.comparison import compare_methods
-    from raincap.evaluation.trial import plan_arms, run_trial
+    from raincap.evaluation.plot import write_plot
 
-    captioner = raincap.load(model, device=device)
-    methods = methods or [method for method in ("derained", "matched") if method in captioner.methods]
-    with common.progress("Evaluating", len(items)) as advance:
-        trial = run_trial(captioner, items, plan_arms(methods, rain=rain), add_rain if rain else None, cache, advance)
-    for error in trial.errors:
-        report(error)
-    settings = {"model": model, "weather": weather, **({"seed": seed, "depth": depth} if rain else {})}
-    comparison = compare_methods(trial, settings | ({"split": split} if split else {}), meteor=meteor)
     if format == TableFormat.JSON:
         text = comparison.model_dump_json(indent=2) + "\n"
     else:
@@ -95,4 +163,5 @@ def evaluate(
         write_atomically(output, text)
     else:
         print(text, end="")
-    common.exit_if_failed(len(trial.errors), len(items))
+    if plot:
+        write_plot(plot, comparison)

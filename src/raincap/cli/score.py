@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from raincap.errors import DataError
+from raincap.evaluation.columns import text_table
 from raincap.media.results import one_line, report
 
 if TYPE_CHECKING:
@@ -119,9 +120,7 @@ def _table(files: list[Path], scores: list[Scores], p_values: dict[str, float]) 
             label = f"{key} ({first.variants[key]})" if key in first.variants else key
             p_value = f"{p_values[key]:.4f}" if key in p_values else ""
             rows.append([label, *(_cell(system, key) for system in scores), p_value])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([*lines, "", *first.notes.values(), first.signature])
+    return "\n".join([text_table(rows), "", *first.notes.values(), first.signature])
 
 
 def _cell(scores: Scores, key: str) -> str:

@@ -25,10 +25,7 @@ def caption_files(source: Path) -> list[Path]:
         raise DataError(f"{source} does not exist.")
     if not source.is_dir():
         return [source]
-    found = _caption_files_in(source)
-    for folder in _subfolders(source):
-        if folder.name.lower() in _TEXT_FOLDERS or _SPLIT_TAG.fullmatch(folder.name.lower()):
-            found += _caption_files_in(folder)
+    found = caption_files_under(source)
     if not found:
         raise DataError(
             f"{source} holds no caption file (metadata.jsonl, metadata.csv, dataset_*.json, captions*.json, "
@@ -37,6 +34,15 @@ def caption_files(source: Path) -> list[Path]:
     splits = {split_of_file(path) for path in found}
     if len(found) > 1 and (None in splits or len(splits) < len(found)):
         raise DataError(f"{source} holds several caption files. Name one of: {name_some(found)}")
+    return found
+
+
+def caption_files_under(source: Path) -> list[Path]:
+    """Those in a folder, and in its subfolders for text or for a split."""
+    found = _caption_files_in(source)
+    for folder in _subfolders(source):
+        if folder.name.lower() in _TEXT_FOLDERS or _SPLIT_TAG.fullmatch(folder.name.lower()):
+            found += _caption_files_in(folder)
     return found
 
 

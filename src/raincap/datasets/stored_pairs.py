@@ -32,6 +32,13 @@ class StoredPair:
 
 
 @dataclass(frozen=True)
+class Twin:
+    name: str  # the rainy photo's path within its folder
+    rainy: Path
+    clean: Path
+
+
+@dataclass(frozen=True)
 class StoredPairs:
     """Pairs that get a new crop, and perhaps a flip, each time that they are drawn."""
 
@@ -89,6 +96,21 @@ def open_pairs(folder: Path) -> StoredPairs:
         more = [f"and {len(problems) - _PROBLEMS_SHOWN:,} more"] * (len(problems) > _PROBLEMS_SHOWN)
         raise DataError("\n  ".join([f"{folder} cannot be trained on:", *problems[:_PROBLEMS_SHOWN], *more]))
     return StoredPairs(pairs, [pair.files["clean"] for pair in pairs])
+
+
+def find_twins(folder: Path, split: str | None = None) -> tuple[list[Twin], list[str]] | None:
+    """The twins to evaluate on, unread, and the files that have none. None if the folder has another layout.
+
+    With no `split`, they are the folder's own, or else those in its test/.
+    """
+    places = [folder / split] if split else [folder, folder / "test"]
+    if not (folders := next(filter(None, map(_twin_folders, places)), None)):
+        return None
+    pairs, problems = _matched(*folders)
+    files = [(pair.files["rainy"], pair.files["clean"]) for pair in pairs]
+    if not files:
+        raise DataError(f"No photo in {folders[0]} has one twin of the same name in {folders[1]}.")
+    return [Twin(rainy.relative_to(folders[0]).as_posix(), rainy, clean) for rainy, clean in files], problems
 
 
 def _synthesised(folder: Path) -> list[StoredPair]:

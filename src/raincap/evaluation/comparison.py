@@ -1,77 +1,106 @@
 """Scoring a trial: each method beside the others, with intervals and paired tests."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from pydantic import BaseModel
+import numpy as np
 
 from raincap.errors import DataError
+from raincap.evaluation.groups import group_by
 from raincap.evaluation.metrics import Scorer, Scores
-from raincap.evaluation.statistics import Estimate, mean_interval, paired_test, ratio_interval, won_back
+from raincap.evaluation.results import Comparison, Figures, Group, Row, Tracking
+from raincap.evaluation.statistics import mean_interval, paired_test, ratio_interval, spearman_interval, won_back
 from raincap.evaluation.trial import REFERENCE, Arm, Trial
 
 
-class Row(BaseModel):
-    method: str
-    rain: bool
-    scores: dict[str, float | None]  # in the COCO scorer's keys and scale
-    intervals: dict[str, tuple[float, float]]
-    feature_distance: Estimate  # Eq. 11, to the target encoder's features for the photo as given
-    won_back: Estimate | None = None  # in rain: the share of the CIDEr that `plain` lost
-    share_of_plain: Estimate | None = None  # with no rain added: CIDEr over `plain`'s
-    p_against_matched: dict[str, float] = {}  # two-sided, paired, on the same photos and rain
-    captions: list[str]
-
-
-class Comparison(BaseModel):
-    format_version: int = 1
-    settings: dict[str, Any]
-    signature: str
-    variants: dict[str, str]
-    notes: list[str]
-    photos: list[str]  # ids, in the order of each row's captions
-    errors: list[str]
-    rows: list[Row]
-
-
-def compare_methods(trial: Trial, settings: Mapping[str, Any], *, meteor: bool) -> Comparison:
+def compare_methods(
+    trial: Trial, settings: Mapping[str, Any], *, meteor: bool, by: Sequence[str] = (), twins: bool = False
+) -> Comparison:
+    """`by` names metadata fields to give figures for. With `twins`, the reference arm's captions are the truth."""
     if not trial.items:
         raise DataError(f"No photo could be read. The first: {trial.errors[0]}")
-    scorer = Scorer([item.captions for item in trial.items])
+    truth = [(text,) for text in trial.captions[REFERENCE]] if twins else [item.captions for item in trial.items]
+    scorer = Scorer(truth)
     scores = {arm: scorer.score(captions, meteor=meteor) for arm, captions in trial.captions.items()}
-    rows = [_row(arm, trial, scores) for arm in scores]
+    distances = {arm: np.array(values) for arm, values in trial.distances.items()}
+    rows = [_row(_figures(arm, scores, distances, twins), arm, trial, scores[arm]) for arm in scores]
+    groups = []
+    for name in dict.fromkeys(by):
+        for value, places in group_by(trial.items, name).items():
+            part = {arm: whole.part(places) for arm, whole in scores.items()}
+            near = {arm: whole[places] for arm, whole in distances.items()}
+            figures = [_figures(arm, part, near, twins) for arm in scores]
+            groups.append(Group(field=name, value=value, photos=[trial.items[n].id for n in places], rows=figures))
     first = scores[REFERENCE]
-    notes = list(first.notes.values())
-    if first.values["CIDEr"] is not None and any(row.rain and row.won_back is None for row in rows):
-        notes.append("This weather cost `plain` no CIDEr, so there is nothing to win back.")
     return Comparison(
         settings=dict(settings),
         signature=first.signature,
         variants=first.variants,
-        notes=notes,
+        notes=[*first.notes.values(), *_notes(rows, twins)],
         photos=[item.id for item in trial.items],
         errors=[str(error) for error in trial.errors],
         rows=rows,
+        groups=groups,
+        references="twins" if twins else "captions",
     )
 
 
-def _row(arm: Arm, trial: Trial, scores: Mapping[Arm, Scores]) -> Row:
-    row = Row(
+def _figures(arm: Arm, scores: Mapping[Arm, Scores], distances: Mapping[Arm, np.ndarray], twins: bool) -> Figures:
+    figures = Figures(
         method=arm.method,
         rain=arm.rain,
+        weather=arm.condition.weather if arm.condition else None,
+        severity=arm.condition.severity if arm.condition else None,
         scores=scores[arm].values,
         intervals=scores[arm].intervals,
-        feature_distance=mean_interval(trial.distances[arm]),
-        captions=trial.captions[arm],
+        feature_distance=mean_interval(distances[arm]),
     )
     cider = {each: score.per_image["CIDEr"] for each, score in scores.items() if score.values["CIDEr"] is not None}
-    if cider and arm.rain:
-        row.won_back = won_back(cider[arm], cider[Arm("plain", rain=True)], cider[REFERENCE])
-    elif cider and arm != REFERENCE and cider[REFERENCE].any():
-        row.share_of_plain = ratio_interval(cider[arm], cider[REFERENCE])
-    matched = Arm("matched", arm.rain)
+    plain, matched = replace(arm, method="plain"), replace(arm, method="matched")
+    if cider and arm.rain and not twins:
+        figures.won_back = won_back(cider[arm], cider[plain], cider[REFERENCE])
+    elif cider and arm != plain and cider[plain].any():
+        figures.share_of_plain = ratio_interval(cider[arm], cider[plain])
     if matched in scores and arm != matched:
-        row.p_against_matched["feature_distance"] = paired_test(trial.distances[arm], trial.distances[matched])
+        figures.p_against_matched["feature_distance"] = paired_test(distances[arm], distances[matched])
         if cider:
-            row.p_against_matched["CIDEr"] = paired_test(cider[arm], cider[matched])
+            figures.p_against_matched["CIDEr"] = paired_test(cider[arm], cider[matched])
+    return figures
+
+
+def _row(figures: Figures, arm: Arm, trial: Trial, scores: Scores) -> Row:
+    results = trial.results.get(arm, [])
+    row = Row(
+        **dict(figures),
+        captions=trial.captions[arm],
+        cider=[] if scores.values["CIDEr"] is None else scores.per_image["CIDEr"].tolist(),
+        confidence=[result.confidence for result in results],
+        visibility=[result.visibility for result in results],
+        blank=[result.blank for result in results],
+    )
+    if row.cider and results and None not in row.confidence:
+        row.tracking = track(np.array(row.confidence), np.array(row.cider))
     return row
+
+
+def track(confidence: np.ndarray, cider: np.ndarray) -> Tracking | None:
+    """None if either is the same for every photo."""
+    if (spearman := spearman_interval(confidence, cider)) is None:
+        return None
+    ranked, third = cider[np.argsort(confidence, kind="stable")], max(1, len(cider) // 3)
+    return Tracking(
+        spearman=spearman, least_confident=mean_interval(ranked[:third]), most_confident=mean_interval(ranked[-third:])
+    )
+
+
+def _notes(rows: Sequence[Row], twins: bool) -> list[str]:
+    notes = []
+    rainy = [row for row in rows if row.rain and row.method == "plain" and row.cider and not twins]
+    for row in rainy:
+        if row.won_back is None:
+            name = f"`{row.weather}` at severity {row.severity:g}" if len(rainy) > 1 else "This weather"
+            notes.append(f"{name} cost `plain` no CIDEr, so there is nothing to win back.")
+    if blank := sum(map(any, zip(*(row.blank for row in rows), strict=False))):
+        notes.append(f"Photos flagged as blank in some row: {blank:,}. The notice is scored as their caption.")
+    return notes

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 
 import numpy as np
@@ -27,6 +27,17 @@ class Scores:
     variants: dict[str, str]  # Which METEOR each METEOR key holds.
     signature: str
     bleu_statistics: np.ndarray  # (images, 10)
+
+    def part(self, places: list[int]) -> "Scores":
+        """The scores of some of the images. CIDEr keeps the whole set's document frequencies."""
+        counts = self.bleu_statistics[places]
+        per_image = {key: column[places] for key, column in self.per_image.items()}
+        means = {key: column for key, column in per_image.items() if self.values[key] is not None}
+        values: dict[str, float | None] = dict.fromkeys(self.values)
+        values.update(zip(BLEU_KEYS, bleu(counts.sum(axis=0)).tolist(), strict=True))
+        values.update({key: float(column.mean()) for key, column in means.items()})
+        intervals = _intervals(counts, means)
+        return replace(self, values=values, per_image=per_image, intervals=intervals, bleu_statistics=counts)
 
 
 class Scorer:

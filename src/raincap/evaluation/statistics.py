@@ -68,6 +68,27 @@ def won_back(method: ArrayLike, plain_rain: ArrayLike, plain_clear: ArrayLike) -
     return ratio_interval(ours - rain, clear - rain)
 
 
+def spearman_interval(x: ArrayLike, y: ArrayLike) -> Estimate | None:
+    """Spearman's rank correlation, with ties given their mean rank. None if either is constant."""
+    levels = np.stack([np.unique(column, return_inverse=True)[1] for column in _paired(x, y).T])
+    if (value := _spearman(levels)) is None:
+        return None
+    random, count = np.random.default_rng(SEED), levels.shape[1]
+    samples = [_spearman(levels[:, random.integers(count, size=count)]) for _ in range(RESAMPLES)]
+    return Estimate(value, *percentile_interval(np.array([each for each in samples if each is not None])))
+
+
+def _spearman(levels: np.ndarray) -> float | None:
+    """Of two rows of small whole numbers, which counting ranks with no sort."""
+    ranks = []
+    for row in levels:
+        ties = np.bincount(row)
+        ranks.append((ties.cumsum() - (ties + len(row)) / 2)[row])  # less their mean
+    x, y = ranks
+    spread = np.sqrt((x @ x) * (y @ y))
+    return float(x @ y / spread) if spread else None
+
+
 def paired_test(a: ArrayLike, b: ArrayLike) -> float:
     """Two-sided p-value for "a and b have the same mean", from values on the same images."""
     table = _paired(a, b)

@@ -1,11 +1,14 @@
 """A comparison laid out as the paper's Table I, in text or Markdown."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
-from raincap.evaluation.comparison import Comparison, Row
+from raincap.evaluation.columns import Table, markdown_table, text_table, without_empty_columns
+from raincap.evaluation.results import Comparison, Figures
 from raincap.evaluation.statistics import Estimate
+from raincap.media.results import one_line
 
-Table = list[list[str]]  # The first row is the header.
+_Row = TypeVar("_Row", bound=Figures)
 
 PAPER_NAMES = {"plain": "NIC_T", "source": "NIC_S", "derained": "NIC_T(D)", "matched": "Proposed"}
 # The paper prints these times 100, and CIDEr as it is.
@@ -26,66 +29,118 @@ PAPER_TABLE: Table = [
 def score_table(comparison: Comparison) -> Table:
     keys = [key for key in _PERCENT if comparison.rows[0].scores.get(key) is not None]
     names = [_PERCENT[key] + (f" ({comparison.variants[key]})" if key in comparison.variants else "") for key in keys]
-    table = [["Method", "Photos", *names, "CIDEr"]]
-    for row in comparison.rows:
-        cider = row.scores["CIDEr"]
+    table = [["Method", "Photos", *names, _cider_name(comparison)]]
+    for row in shown(comparison.rows, comparison):
         cells = [f"{100 * (row.scores[key] or 0):.1f}" for key in keys]
-        cells.append("n/a" if cider is None else _with_interval(Estimate(cider, *row.intervals["CIDEr"]), ".3f"))
-        table.append([*labels(row, comparison), *cells])
+        table.append([*labels(row, comparison), *cells, _with_interval(row.mean_cider, ".3f") or "n/a"])
     return table
 
 
 def gain_table(comparison: Comparison) -> Table:
-    table = [["Method", "Photos", "Won back", "CIDEr / plain's", "Feature distance", "p (CIDEr)", "p (distance)"]]
-    for row in comparison.rows[1:]:
-        p_values = [row.p_against_matched.get(key) for key in ("CIDEr", "feature_distance")]
-        table.append(
-            [
-                *labels(row, comparison),
-                _with_interval(None if row.method == "plain" else row.won_back, ".0%"),
-                _with_interval(row.share_of_plain, ".1%"),
-                _with_interval(row.feature_distance, "#.3g"),
-                *("" if p is None else f"{p:.4f}" for p in p_values),
-            ]
-        )
-    used = [column for column in zip(*table, strict=True) if any(column[1:])]
-    return [list(row) for row in zip(*used, strict=True)]
+    table = [["Method", "Photos", *_gain_names(comparison)]]
+    table += [[*labels(row, comparison), *_gains(row)] for row in comparison.rows[1:]]
+    return without_empty_columns(table)
+
+
+def group_tables(comparison: Comparison) -> list[Table]:
+    """One for each field."""
+    tables: dict[str, Table] = {}
+    for group in comparison.groups:
+        header = [one_line(group.field), "Count", "Method", "Photos", "CIDEr", *_gain_names(comparison)]
+        for row in group.rows:
+            cells = [*labels(row, comparison), _with_interval(row.mean_cider, ".3f") or "n/a", *_gains(row)]
+            tables.setdefault(group.field, [header]).append([one_line(group.value), f"{len(group.photos):,}", *cells])
+    return [without_empty_columns(table) for table in tables.values()]
+
+
+def tracking_table(comparison: Comparison) -> Table:
+    name = _cider_name(comparison)
+    table = [["Method", "Photos", f"Confidence vs {name} (Spearman)", "Least confident third", "Most confident third"]]
+    for row in shown(comparison.rows, comparison):
+        if found := row.tracking:
+            thirds = [_with_interval(third, ".3f") for third in (found.least_confident, found.most_confident)]
+            table.append([*labels(row, comparison), _with_interval(found.spearman, ".2f"), *thirds])
+    return without_empty_columns(table)
+
+
+def fidelity_table(comparison: Comparison) -> Table:
+    table = [["Photos", "PSNR (dB)", "SSIM", "PSNR of luma (dB)", "SSIM of luma"]]
+    for name, each in comparison.fidelity.items():
+        values = (each.psnr, each.ssim, each.psnr_y, each.ssim_y)
+        table.append([name, *map(_with_interval, values, (".2f", ".3f") * 2)])
+    return without_empty_columns(table)
+
+
+def all_tables(comparison: Comparison) -> list[Table]:
+    """Those that have something to show."""
+    first = [score_table(comparison), gain_table(comparison), fidelity_table(comparison)]
+    return [table for table in (*first, *group_tables(comparison), tracking_table(comparison)) if table]
 
 
 def footnotes(comparison: Comparison) -> list[str]:
-    settings = ", ".join(f"{key} {value}" for key, value in comparison.settings.items())
+    settings = ", ".join(
+        f"{key} {' / '.join(map(str, value)) if isinstance(value, list) else value}"
+        for key, value in comparison.settings.items()
+    )
+    twins = comparison.references == "twins"
     return [
-        f"{len(comparison.photos):,} photos; {settings}.",
+        f"{len(comparison.photos):,} {'pairs' if twins else 'photos'}; {one_line(settings)}.",
         "Brackets are 95% bootstrap intervals. p is from a paired test against `matched`.",
+        *["Agreement is CIDEr, and every score is against `plain`'s caption of the clean twin."] * twins,
         *comparison.notes,
         comparison.signature,
     ]
 
 
 def as_text(comparison: Comparison) -> str:
-    tables = [_aligned(table, "  ") for table in (score_table(comparison), gain_table(comparison)) if table]
-    return "\n\n".join("\n".join(lines) for lines in (*tables, footnotes(comparison))) + "\n"
+    return "\n\n".join([*map(text_table, all_tables(comparison)), "\n".join(footnotes(comparison))]) + "\n"
 
 
 def as_markdown(comparison: Comparison) -> str:
-    tables = [markdown_table(table) for table in (score_table(comparison), gain_table(comparison)) if table]
     *sentences, signature = footnotes(comparison)
-    return "\n\n".join([*tables, " ".join(sentences).replace("<", "&lt;"), f"`{signature}`"]) + "\n"
+    notes = " ".join(sentences).replace("<", "&lt;")
+    return "\n\n".join([*map(markdown_table, all_tables(comparison)), notes, f"`{signature}`"]) + "\n"
 
 
-def markdown_table(table: Table) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (table[0], ["---"] * len(table[0]), *table[1:]))
+def shown(rows: Sequence[_Row], comparison: Comparison) -> list[_Row]:
+    """On pairs the clean twins' captions are the references, so their own scores say nothing."""
+    return [row for row in rows if row.rain or comparison.references != "twins"]
 
 
-def _aligned(table: Sequence[Sequence[str]], gap: str) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return [gap.join(map(str.ljust, row, widths)).rstrip() for row in table]
-
-
-def labels(row: Row, comparison: Comparison) -> list[str]:
+def labels(row: Figures, comparison: Comparison) -> list[str]:
     name = f"{row.method} ({PAPER_NAMES[row.method]})" if row.method in PAPER_NAMES else row.method
-    rain_added = any(each.rain for each in comparison.rows)
-    return [name, "rain" if row.rain else "clear" if rain_added else "as given"]
+    return [name, photos_label(row, comparison)]
+
+
+def photos_label(row: Figures, comparison: Comparison, *, named: bool = False) -> str:
+    """A comparison's only weather is just "rain", unless it must be `named`."""
+    if comparison.references == "twins":
+        return "input" if row.rain else "target"
+    conditions = {(each.weather, each.severity) for each in comparison.rows if each.rain}
+    if not row.rain:
+        return "clear" if conditions else "as given"
+    if row.weather is None or (len(conditions) == 1 and not named):
+        return "rain"
+    name = "clear preset" if row.weather == "clear" else row.weather  # The preset, not the photos as given.
+    return name if all(severity == 1 for _, severity in conditions) else f"{name} ×{row.severity:g}"
+
+
+def _cider_name(comparison: Comparison) -> str:
+    return "Agreement" if comparison.references == "twins" else "CIDEr"
+
+
+def _gain_names(comparison: Comparison) -> list[str]:
+    return ["Won back", f"{_cider_name(comparison)} / plain's", "Feature distance", "p (CIDEr)", "p (distance)"]
+
+
+def _gains(row: Figures) -> list[str]:
+    p_values = [row.p_against_matched.get(key) for key in ("CIDEr", "feature_distance")]
+    return [
+        _with_interval(None if row.method == "plain" else row.won_back, ".0%"),
+        _with_interval(row.share_of_plain, ".1%"),
+        _with_interval(row.feature_distance if row.rain or row.method != "plain" else None, "#.3g"),
+        *("" if p is None else f"{p:.4f}" for p in p_values),
+    ]
 
 
 def _with_interval(estimate: Estimate | None, style: str) -> str:

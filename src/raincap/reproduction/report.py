@@ -35,7 +35,7 @@ def write_report(path: Path, captioner: Captioner, trial: Trial, comparison: Com
             attention.append(figures.attention_per_word(captioner, rainy, photo, best))
     pages = jinja2.Environment(loader=jinja2.PackageLoader("raincap.reproduction", "."), autoescape=True)
     page = pages.get_template("report.html").render(
-        ours=[tables.score_table(comparison), tables.gain_table(comparison)],
+        ours=tables.all_tables(comparison),
         footnotes=tables.footnotes(comparison),
         paper=tables.PAPER_TABLE,
         curves=figures.loss_curves(folder.path),
