@@ -1,0 +1,26 @@
+"""`raincap export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from raincap.cli import common
+from raincap.errors import UsageError
+from raincap.media.results import report
+
+
+def export(
+    output: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder for the exported files.")],
+    model: common.Model = "default",
+    overwrite: common.Overwrite = False,
+) -> None:
+    """Write a model for other runtimes: restorer and encoder as ONNX, and a Hugging Face folder."""
+    common.check_outputs([output / "export.json"], [], overwrite=True)
+    if not overwrite and output.is_dir() and any(output.iterdir()):
+        raise UsageError(f"{output} is not empty; pass --overwrite or choose another --output")
+
+    from raincap.exporting.bundle import export_model
+
+    for path in export_model(model, output, report):
+        print(path)
