@@ -1,80 +1,171 @@
-"""Time and memory of captioning a folder: raincap against stock transformers with one tile.
+"""Speed, memory and CIDEr of raincap, stock transformers and llama.cpp on the same photos, on the CPU.
 
-    python benchmarks/captioning.py FOLDER [--photos 16] [--many 64]
+    python benchmarks/captioning.py captions_val.json --photos 16
+    python benchmarks/captioning.py FOLDER --speeds balanced --against none --large 0 --many 100,1000
 
-Each runs in a process of its own, on the same photos, with the same prompt, in float32. Loading the model
-is not timed. raincap then goes on to `--many` photos, to show whether its memory grows.
+Each contender runs in a process of its own. The photos get rain first, and are read from files. Stock
+transformers (float32) and llama.cpp run the pretrained backbone greedily, one photo at a time, with raincap's
+prompt and the answer begun as "A". llama.cpp needs `llama-server`, and `pip install gguf` to convert the model.
+Prints Markdown.
 """
 
 import argparse
-import itertools
+import json
 import multiprocessing
-import resource
+import os
+import shutil
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
-from raincap.media.files import find_images
+import captioning_contenders as contenders
+import captioning_llama as llama
+import captioning_report as report
+from captioning_contenders import Job, Result
 
-Reading = tuple[int, float, float]  # photos so far, seconds so far, peak memory in GB
+from raincap.errors import RaincapError, UsageError
+
+SPEEDS, RIVALS = ("accurate", "balanced", "fast"), ("one-tile", "default", "llama.cpp")
 
 
-def peak_gigabytes() -> float:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak * (1 if sys.platform == "darwin" else 1024) / 1e9
+def parse() -> argparse.Namespace:
+    def some_of(*choices: str) -> Callable[[str], list[str]]:
+        def names(text: str) -> list[str]:
+            if text != "none" and not set(text.split(",")) <= set(choices):
+                raise argparse.ArgumentTypeError(f"give some of {','.join(choices)}, or none")
+            return [] if text == "none" else text.split(",")
+
+        return names
+
+    def count(text: str) -> int:
+        if int(text) < 1:
+            raise ValueError(text)
+        return int(text)
+
+    def counts(text: str) -> list[int]:
+        return sorted(set(map(count, text.split(","))))
+
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("source", type=Path, help="a caption file, which adds CIDEr, or a folder of photos")
+    add("--images", type=Path, help="the caption file's photos, if they are not beside it")
+    add("--split", help="the caption file's split")
+    add("--weather", default="paper", help="the rain to add, or none (paper)")
+    add("--model", default="default", help="a raincap model with a SmolVLM backbone (default)")
+    add("--threads", type=count, default=os.cpu_count(), help="for every contender (all cores)")
+    add("--photos", type=count, default=16, help="photos in the folder; CIDEr needs 10 (16)")
+    add("--single", type=count, default=3, help="photos for the median delay of one (3)")
+    add("--speeds", type=some_of(*SPEEDS), default=SPEEDS, help=f"{','.join(SPEEDS)} or none (all)")
+    add("--against", type=some_of(*RIVALS), default=RIVALS, help=f"{','.join(RIVALS)} or none (all)")
+    add("--default-photos", type=count, default=1, help="photos for the stock default, which is slow (1)")
+    add("--llama-photos", type=count, help="photos for llama.cpp (as --photos)")
+    add("--llama-server", default="llama-server", help="the program (looked for on PATH)")
+    add("--llama-types", type=some_of(*llama.TYPES), default=["q8_0"], help=f"{','.join(llama.TYPES)} (q8_0)")
+    add("--large", type=int, default=3, help="timings of a 24-megapixel JPEG and a small one; 0 skips them (3)")
+    add("--large-speed", choices=SPEEDS, default="balanced", help="(balanced)")
+    add("--many", type=counts, default=[], help="counts at which to read time and memory, such as 100,1000")
+    add("--many-speed", choices=SPEEDS, default="balanced", help="(balanced)")
+    add("--keep", type=Path, help="a folder that keeps the rainy photos, the captions and the GGUF files")
+    return parser.parse_args()
 
 
-def run_raincap(photos: list[Path], many: int) -> list[Reading]:
+def apart(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def prepare(options: argparse.Namespace, work: Path) -> tuple[Job, list[tuple[str, ...]]]:
+    """The job, and each photo's reference captions if there are any."""
     import raincap
-
-    captioner = raincap.load(device="cpu")
-    started, readings = time.perf_counter(), []
-    for done in range(len(photos), max(many, len(photos)) + 1, len(photos)):
-        captioner.caption(photos)
-        readings.append((done, time.perf_counter() - started, peak_gigabytes()))
-    return readings
-
-
-def run_stock(photos: list[Path], many: int) -> list[Reading]:
-    import torch
-    from PIL import Image
-    from transformers import AutoModelForImageTextToText, AutoProcessor
-
+    from raincap import hub
+    from raincap.datasets.captions import read_captions
+    from raincap.media.files import find_images
     from raincap.models.folder import ModelFolder
 
-    settings = ModelFolder.find("default").manifest.backbone
-    assert settings.kind == "smolvlm"
-    processor = AutoProcessor.from_pretrained(settings.name, do_image_splitting=False)
-    model = AutoModelForImageTextToText.from_pretrained(settings.name, dtype=torch.float32)
-    chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": settings.prompt}]}]
-    prompt = f"{processor.apply_chat_template(chat, add_generation_prompt=True)} {settings.opening}"
-    started = time.perf_counter()
-    for photo in photos:
-        inputs = processor(text=prompt, images=[Image.open(photo).convert("RGB")], return_tensors="pt")
-        assert inputs["pixel_values"].shape[1] == 1, "expected one tile"
-        processor.batch_decode(model.generate(**inputs, max_new_tokens=settings.max_tokens, do_sample=False))
-    return [(len(photos), time.perf_counter() - started, peak_gigabytes())]
+    settings = ModelFolder.find(options.model).manifest.backbone
+    if settings.kind != "smolvlm":
+        raise UsageError(f"{options.model} has the {settings.kind} backbone, and this benchmark needs SmolVLM.")
+    references = []
+    if options.source.is_dir():
+        photos = find_images([options.source])[: options.photos]
+    else:
+        items = read_captions(options.source, images=options.images, split=options.split)[: options.photos]
+        photos, references = [item.path for item in items], [item.captions for item in items]
+    if options.weather != "none":
+        clean, photos = photos, [work / f"rainy-{number:04}.png" for number in range(len(photos))]
+        for source, target in zip(clean, photos, strict=True):
+            raincap.add_rain(source, weather=options.weather).save(target)
+    backbone = hub.fetch(settings.name, settings.revision, needs=["tokenizer.json", "preprocessor_config.json"])
+    for file in backbone.glob("*.safetensors"):  # Into the page cache, so that every start is a second start.
+        with file.open("rb") as weights, Path(os.devnull).open("wb") as nowhere:
+            shutil.copyfileobj(weights, nowhere)
+    job = Job(options.model, backbone, settings.prompt, settings.max_tokens, photos, options.single, options.threads)
+    return job, references
 
 
-def apart(run: Callable[[list[Path], int], list[Reading]], photos: list[Path], many: int) -> list[Reading]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(run, photos, many).result()
+def race(options: argparse.Namespace, job: Job, work: Path) -> tuple[dict[str, Result], list[str]]:
+    """Each contender's result, and why any is missing."""
+    entries: dict[str, tuple[Any, ...]] = {}
+    notes = []
+    if "one-tile" in options.against:
+        entries[report.BASELINE] = contenders.run_stock, job, False
+    if "default" in options.against:
+        entries["stock, default"] = contenders.run_stock, job.first(options.default_photos), True
+    if "llama.cpp" in options.against:
+        if not (server := shutil.which(options.llama_server)):
+            notes.append(f"llama.cpp was not run: there is no program '{options.llama_server}'. See --llama-server.")
+        else:
+            for kind in options.llama_types:
+                files = llama.files(job.backbone, work, kind)
+                if not all(file.exists() for file in files):
+                    if not find_spec("gguf"):
+                        notes.append(f"llama.cpp {kind} was not run: converting the model needs `pip install gguf`.")
+                        continue
+                    apart(llama.convert, job.backbone, files, kind)
+                entries[f"llama.cpp {kind}, one tile"] = llama.run, job.first(options.llama_photos), server, files
+    entries |= {f"raincap {speed}": (contenders.run_raincap, job, speed) for speed in options.speeds}
+    results = {}
+    for name, entry in entries.items():
+        print(f"running {name}", file=sys.stderr)
+        try:
+            results[name] = apart(*entry, time.time())
+        except RaincapError as error:
+            notes.append(f"{name} failed: {error}")
+    return results, notes
+
+
+def run(options: argparse.Namespace, work: Path) -> None:
+    os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(options.threads)))
+    job, references = prepare(options, work)
+    report.heading(job, options.weather)
+    results, notes = race(options, job, work)
+    (work / "captions.json").write_text(json.dumps({name: each.captions for name, each in results.items()}, indent=1))
+    report.comparison(results, references, notes)
+    report.stages(results)
+    if options.large > 0:
+        pair = contenders.small_and_large(job.photos[0], work)
+        report.sizes(
+            options.large_speed, pair, apart(contenders.run_sizes, job, options.large_speed, pair, options.large)
+        )
+    if options.many:
+        report.growth(options.many_speed, apart(contenders.run_many, job, options.many_speed, options.many))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--photos", type=int, default=16)
-    parser.add_argument("--many", type=int, default=64)
-    arguments = parser.parse_args()
-    photos = list(itertools.islice(find_images([arguments.folder]), arguments.photos))
-    stock, ours = (apart(run, photos, arguments.many) for run in (run_stock, run_raincap))
-    for name, readings in (("stock, one tile", stock), ("raincap", ours)):
-        for count, seconds, memory in readings:
-            print(f"{name:16} {count:4} photos  {seconds / count:5.2f} s a photo  peak {memory:.2f} GB")
-    print(f"raincap takes {ours[0][1] / stock[0][1]:.2f}× the time of stock on the same {len(photos)} photos")
+    options = parse()
+    with tempfile.TemporaryDirectory() as scratch:
+        work = options.keep or Path(scratch)
+        try:
+            work.mkdir(parents=True, exist_ok=True)
+            run(options, work)
+        except (RaincapError, OSError) as error:
+            print(error, file=sys.stderr)
+            sys.exit(2 if isinstance(error, UsageError) else 1)
 
 
 if __name__ == "__main__":

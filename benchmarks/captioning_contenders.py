@@ -1,0 +1,149 @@
+"""What captioning.py runs in each process. Imports are inside the functions, as they count toward start-up."""
+
+import itertools
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+OPENING = "A"
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    backbone: Path
+    prompt: str
+    max_tokens: int
+    photos: list[Path]
+    single: int
+    threads: int
+
+    def first(self, count: int | None) -> "Job":
+        return replace(self, photos=self.photos[:count])
+
+    def chat(self, image: str) -> str:
+        return f"<|im_start|>User:{image}{self.prompt}<end_of_utterance>\nAssistant: {OPENING}"
+
+
+@dataclass
+class Result:
+    captions: list[str]
+    folder: float  # seconds a photo
+    delay: float  # seconds for one photo, with the model loaded
+    startup: float  # seconds from starting the process to its first caption
+    memory: float  # GB at the peak
+    stages: dict[str, tuple[float, float]] = field(default_factory=dict)  # seconds and operations a photo
+    matrix_speed: float = 0.0  # float32 operations a second
+    note: str = ""
+
+
+def peak_gigabytes(process: int | None = None) -> float:
+    """Of this process, or of its one child. Linux's ru_maxrss would count the parent's memory too."""
+    status = Path(f"/proc/{process or 'self'}/status")
+    if status.exists():
+        return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e9
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN if process else resource.RUSAGE_SELF).ru_maxrss
+    return peak * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+def timed(caption: Callable[[Path], object], photo: Path) -> tuple[float, str]:
+    started = time.perf_counter()
+    text = str(caption(photo))
+    return time.perf_counter() - started, text
+
+
+def one_by_one(caption: Callable[[Path], str], job: Job, started: float, *, warm_up: bool = True) -> Result:
+    """For a contender with no batches, the folder's timings give the delay too."""
+    first = timed(caption, job.photos[0])
+    startup = time.time() - started
+    runs = [timed(caption, job.photos[0]) if warm_up else first, *(timed(caption, each) for each in job.photos[1:])]
+    seconds, captions = zip(*runs, strict=True)
+    delay = statistics.median(seconds[: job.single])
+    return Result(list(captions), statistics.mean(seconds), delay, startup, peak_gigabytes())
+
+
+def run_stock(job: Job, tiled: bool, started: float) -> Result:
+    import torch
+    from PIL import Image
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+    from transformers.utils import logging
+
+    from raincap.models.sentences import tidy
+
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    processor = AutoProcessor.from_pretrained(job.backbone, **({} if tiled else {"do_image_splitting": False}))
+    model = AutoModelForImageTextToText.from_pretrained(job.backbone, dtype=torch.float32)
+
+    def caption(photo: Path) -> str:
+        inputs = processor(text=job.chat("<image>"), images=[Image.open(photo).convert("RGB")], return_tensors="pt")
+        assert tiled or inputs["pixel_values"].shape[1] == 1, "expected one tile"
+        tokens = model.generate(**inputs, max_new_tokens=job.max_tokens, do_sample=False)
+        tokens = tokens[0, inputs["input_ids"].shape[1] :]
+        text = OPENING + processor.decode(tokens, skip_special_tokens=True)
+        return tidy(text, cut_short=len(tokens) == job.max_tokens)
+
+    return one_by_one(caption, job, started, warm_up=not tiled)  # Beside 13 tiles, warming up is nothing.
+
+
+def run_raincap(job: Job, speed: str, started: float) -> Result:
+    import raincap
+
+    captioner = raincap.load(job.model, device="cpu", speed=speed)
+    captioner.caption(job.photos[0])
+    startup = time.time() - started
+    delay = statistics.median(timed(captioner.caption, photo)[0] for photo in job.photos[: job.single])
+
+    from captioning_stages import matrix_speed, metered
+
+    with metered() as totals:
+        begun = time.perf_counter()
+        captions = [caption.text for caption in captioner.caption(job.photos)]
+        seconds = time.perf_counter() - begun
+    count = len(job.photos)
+    stages = {name: (total.seconds / count, total.operations / count) for name, total in totals.items()}
+    return Result(captions, seconds / count, delay, startup, peak_gigabytes(), stages, matrix_speed())
+
+
+def small_and_large(photo: Path, folder: Path) -> list[Path]:
+    """One scene as two JPEGs. The large one gets a sensor's noise, or it would be far too easy to decode."""
+    import numpy as np
+    from PIL import Image
+
+    scene, paths = Image.open(photo).convert("RGB"), [folder / "640×427.jpg", folder / "6000×4000.jpg"]
+    scene.resize((640, 427)).save(paths[0], quality=92)
+    noise = np.random.default_rng(0).integers(-7, 8, (4000, 6000, 1), np.int16)
+    large = (np.asarray(scene.resize((6000, 4000))) + noise).clip(0, 255).astype(np.uint8)
+    Image.fromarray(large).save(paths[1], quality=92)
+    return paths
+
+
+def run_sizes(job: Job, speed: str, photos: list[Path], repeats: int) -> list[tuple[float, float]]:
+    """Each photo's median seconds, and the peak memory after it."""
+    import raincap
+
+    captioner = raincap.load(job.model, device="cpu", speed=speed)
+    captioner.caption(photos[0])
+    return [
+        (statistics.median(timed(captioner.caption, photo)[0] for _ in range(repeats)), peak_gigabytes())
+        for photo in photos
+    ]
+
+
+def run_many(job: Job, speed: str, counts: list[int]) -> list[tuple[int, float, float]]:
+    """Photos so far, seconds so far and peak memory, going round and round the folder."""
+    import raincap
+
+    captioner = raincap.load(job.model, device="cpu", speed=speed)
+    captioner.caption(job.photos[0])
+    photos, readings, started = itertools.cycle(job.photos), [], time.perf_counter()
+    for done, count in itertools.pairwise([0, *counts]):
+        for result in captioner.stream(itertools.islice(photos, count - done)):
+            if isinstance(result, Exception):
+                raise result
+        readings.append((count, time.perf_counter() - started, peak_gigabytes()))
+    return readings
