@@ -10,37 +10,66 @@ from huggingface_hub import constants, snapshot_download
 
 from raincap.errors import ModelError, RaincapError
 
-_PATTERNS = ["config.json", "*_config.json", "token*.json", "chat_template.*", "model*.safetensors*"]
+_SMALL_FILES = ["config.json", "*_config.json", "token*.json", "chat_template.*"]
+_TOKENIZER_FILES = ["vocab.txt", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"]
+_TOKENIZERS = [("tokenizer.json",), ("vocab.txt",), ("vocab.json", "merges.txt")]  # Any one of these will do.
+_WEIGHTS = "safetensors weights"
 _log = logging.getLogger(__name__)
 
 
-def fetch(name: str, revision: str = "main", needs: Sequence[str] = ()) -> Path:
-    """The folder of the model `name`, which may itself be a folder. Only JSON and safetensors are fetched."""
+def fetch(
+    name: str,
+    revision: str = "main",
+    needs: Sequence[str] = (),
+    *,
+    weights: bool = True,
+    tokenizer: bool = False,
+    exact: bool = False,
+) -> Path:
+    """The folder of the model `name`, which may itself be a folder. Only JSON, text and safetensors are fetched.
+
+    With `weights` off the download is small. `tokenizer` takes one in any of its forms. With `exact`, the main
+    branch may not stand in for `revision`.
+    """
     if Path(name).is_dir():
         return Path(name)
     constants.HF_HUB_DISABLE_TELEMETRY = True
-    revisions = list(dict.fromkeys([revision, "main"]))  # A mirror may hold only the main branch.
+    patterns = _SMALL_FILES + _TOKENIZER_FILES * tokenizer + ["model*.safetensors*"] * weights
+    revisions = [revision] if exact or revision == "main" else [revision, "main"]  # A mirror may hold only main.
     failure: Exception | None = None
     for offline in (True, False):
-        if not offline:
+        if weights and not offline:
             _log.warning("downloading %s from Hugging Face; this happens once", name)
         for candidate in revisions:
             try:
                 folder = Path(
-                    snapshot_download(name, revision=candidate, allow_patterns=_PATTERNS, local_files_only=offline)
+                    snapshot_download(name, revision=candidate, allow_patterns=patterns, local_files_only=offline)
                 )
             except Exception as error:  # The hub raises its HTTP client's errors as well as its own.
                 failure = error
                 continue
-            if _is_whole(folder, needs):
-                if revision not in ("main", folder.name):
+            if not _lacking(folder, needs, weights, tokenizer):  # An interrupted download lacks some files.
+                if candidate != revision and revision != folder.name:
                     _log.warning("%s: using revision %s, but the model was trained on %s", name, folder.name, revision)
                 return folder
-    cause = str(failure).strip().partition("\n")[0] if failure else "it has no safetensors weights"
+            if not offline:
+                require_files(folder, name, needs, weights=weights, tokenizer=tokenizer)
+    cause = str(failure).strip().partition("\n")[0]
     raise ModelError(
         f"Cannot download {name} from Hugging Face ({cause.rstrip('.')}). Check the name and your network, unset "
         f"HF_HUB_OFFLINE, and try again. With no network, copy {_cache_folder(name)} from a machine that has it."
     ) from failure
+
+
+def require_files(
+    folder: Path, name: str, needs: Sequence[str] = (), *, weights: bool = True, tokenizer: bool = False
+) -> None:
+    if lacking := _lacking(folder, needs, weights, tokenizer):
+        advice = (
+            " Pickled weights (.bin) are never read, as they can run code. Use a revision that has model.safetensors,"
+            " or a folder that transformers' save_pretrained wrote."
+        )
+        raise ModelError(f"{name} has no {' and no '.join(lacking)}.{advice if _WEIGHTS in lacking else ''}")
 
 
 @contextmanager
@@ -59,14 +88,20 @@ def checking(name: str) -> Iterator[None]:
 @contextmanager
 def reading(name: str) -> Iterator[None]:
     """Load with transformers quietly, and say what to do if the files are damaged."""
+    with quietly(), checking(name):
+        yield
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hold back transformers' warnings and progress bars."""
     from transformers.utils import logging as transformers_logging
 
     verbosity, bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
     transformers_logging.set_verbosity_error()
     transformers_logging.disable_progress_bar()
     try:
-        with checking(name):
-            yield
+        yield
     finally:
         transformers_logging.set_verbosity(verbosity)
         if bars:
@@ -79,9 +114,13 @@ def require_type(folder: Path, name: str, wanted: str, *others: str) -> None:
         raise ModelError(f"{name} is a model of type '{found}', and this backbone needs one of type '{wanted}'.")
 
 
-def _is_whole(folder: Path, needs: Sequence[str]) -> bool:
-    """An interrupted download leaves a folder that lacks some files."""
-    return all(any(folder.glob(pattern)) for pattern in ("config.json", "model*.safetensors", *needs))
+def _lacking(folder: Path, needs: Sequence[str], weights: bool, tokenizer: bool) -> list[str]:
+    lacking = [pattern for pattern in ("config.json", *needs) if not any(folder.glob(pattern))]
+    if weights and not any(folder.glob("model*.safetensors")):
+        lacking.append(_WEIGHTS)
+    if tokenizer and not any(all((folder / file).exists() for file in files) for files in _TOKENIZERS):
+        lacking.append("tokenizer (tokenizer.json, vocab.txt, or vocab.json with merges.txt)")
+    return lacking
 
 
 def _cache_folder(name: str) -> Path:

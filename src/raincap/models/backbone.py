@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
@@ -24,6 +24,7 @@ class View:
 class Backbone(nn.Module):
     """A frozen target encoder and decoder."""
 
+    settings: Any  # its part of the manifest
     input_size: int  # The encoder takes a square of this side.
     encoder_id: str  # Equal for two backbones only if their target encoders are.
     decoder_id: str  # The same for their decoders and decoding settings.
@@ -83,6 +84,10 @@ def load_backbone(folder: ModelFolder, speed: Speed = "accurate") -> Backbone:
         if folder.has("style"):
             backbone.style = backbone.new_style()
             folder.load_into(backbone.style, "style")
+    elif settings.kind == "transformers":
+        from raincap.models.pretrained.backbone import Pretrained
+
+        backbone = Pretrained(settings)
     else:
         from raincap.models.attend_tell import AttendTell
 

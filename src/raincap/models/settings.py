@@ -46,6 +46,21 @@ class SmolVLMSettings(Settings):
     strength: float = Field(default=1.0, ge=0, le=1)
 
 
+class TransformersSettings(Settings):
+    """A BLIP, GIT or VisionEncoderDecoder captioner."""
+
+    IN_USE: ClassVar[set[str]] = {"max_tokens", "beam", "strength"}
+
+    kind: Literal["transformers"]
+    name: str
+    revision: str = "main"
+    max_tokens: PositiveInt = 40
+    beam: int = Field(default=1, ge=1, le=8)
+    rank: PositiveInt = 16  # of the adapters that make the source encoder
+    blocks: PositiveInt = 6  # The first this many encoder blocks get adapters.
+    strength: float = Field(default=1.0, ge=0, le=1)  # The adapters' output is scaled by this in use.
+
+
 class AttendTellSettings(Settings):
     IN_USE: ClassVar[set[str]] = {"beam", "length_penalty"}
 
@@ -64,7 +79,7 @@ class AttendTellSettings(Settings):
     length_penalty: float = Field(default=0.0, ge=0)  # Finished captions are ranked by log p / length^this.
 
 
-BackboneSettings = Annotated[SmolVLMSettings | AttendTellSettings, Field(discriminator="kind")]
+BackboneSettings = Annotated[SmolVLMSettings | TransformersSettings | AttendTellSettings, Field(discriminator="kind")]
 
 
 class ModelSettings(Settings):
@@ -82,7 +97,7 @@ def explain(error: ValidationError) -> str:
     """Each fault with the key that it is at."""
     faults = []
     for fault in error.errors():
-        key = ".".join(str(part) for part in fault["loc"] if part not in ("smolvlm", "attend-tell"))
+        key = ".".join(str(part) for part in fault["loc"] if part not in ("smolvlm", "transformers", "attend-tell"))
         message = "unknown key" if fault["type"] == "extra_forbidden" else fault["msg"]
         faults.append(f"{key}: {message}" if key else message)
     return "; ".join(faults)

@@ -1,0 +1,1 @@
+"""The BLIP, GIT and VisionEncoderDecoder families, run by transformers."""
