@@ -33,17 +33,17 @@ class RainedOn:
     weather: Preset
 
     def example(self, index: int, size: int, rng: np.random.Generator) -> Example:
-        photo = load_image(self.photos[index])
-        share = min(1.0, rng.uniform(0.55, 1.3))
-        left, top = rng.uniform(0, 1 - share, 2) * photo.size
-        box = (
-            left,
-            top,
-            min(photo.width, left + share * photo.width),
-            min(photo.height, top + share * photo.height),
-        )
-        photo = photo.resize((size, size), Image.Resampling.BICUBIC, box)
-        clean = to_float(photo.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if rng.random() < 0.5 else photo)
+        clean = random_crop(self.photos[index], size, rng)
         made = render(clean, self.weather(rng), rng)
         layers = {"light": made.light, "transmission": made.transmission, "streaks": made.streaks}
         return {"rainy": made.rainy, "clean": clean, **layers}
+
+
+def random_crop(path: Path, size: int, rng: np.random.Generator) -> Pixels:
+    """Between half and all of the photo, mirrored or not, as [size, size, 3]."""
+    photo = load_image(path, at_least=2 * size)
+    share = min(1.0, rng.uniform(0.55, 1.3))
+    left, top = rng.uniform(0, 1 - share, 2) * photo.size
+    box = (left, top, min(photo.width, left + share * photo.width), min(photo.height, top + share * photo.height))
+    photo = photo.resize((size, size), Image.Resampling.BICUBIC, box)
+    return to_float(photo.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if rng.random() < 0.5 else photo)

@@ -1,0 +1,1 @@
+"""`raincap adapt`: rain-proofing a captioner from clean photos, within a time budget."""

@@ -1,0 +1,76 @@
+"""The model that adapting starts from, and the folder that it ends in."""
+
+from pathlib import Path
+
+import torch
+
+from raincap.errors import ModelError, UsageError
+from raincap.models.adapters import LowRank
+from raincap.models.backbone import Backbone
+from raincap.models.encoders import NewEncoder
+from raincap.models.folder import MANIFEST, PACKAGED, Manifest, ModelFolder, StageName, StageRecord
+from raincap.models.identify import identify
+from raincap.models.restorer import build_restorer
+from raincap.storage import write_atomically
+
+
+def open_model(model: str, revision: str | None) -> ModelFolder:
+    """A raincap model; or a Hugging Face one, as a raincap model with no stages."""
+    if (PACKAGED / model / MANIFEST).exists() or (Path(model) / MANIFEST).exists():
+        if revision:
+            raise UsageError(f"--revision is for a Hugging Face name, and {model} is a raincap model.")
+        return ModelFolder.find(model)
+    if Path(model).is_dir():
+        if revision:
+            raise UsageError(f"--revision is for a Hugging Face name, and {model} is a folder.")
+    elif Path(model).exists() or model.count("/") != 1 or model.startswith((".", "/", "~")):
+        raise ModelError(f"{model}: no such model. Give a Hugging Face name (owner/name), a model folder, or default.")
+    backbone = identify(model, revision or "main")
+    return ModelFolder(
+        Path(model), Manifest(backbone=backbone, clear_below=ModelFolder.find("default").manifest.clear_below)
+    )
+
+
+def write_start(model: ModelFolder, backbone: Backbone, path: Path) -> ModelFolder:
+    """A copy of `model` that has `matched`: if need be, from the packaged restorer and adapters that do nothing."""
+    start = ModelFolder(path, model.manifest)
+    for stage in model.manifest.stages:
+        start = _copy_stage(model, stage, start)
+    if start.has("match"):
+        return start
+    if not start.has("restorer"):
+        packaged = ModelFolder.find("default")
+        start = ModelFolder(path, start.manifest.model_copy(update={"restorer": packaged.manifest.restorer}))
+        start = _copy_stage(packaged, "restorer", start)
+    restorer = build_restorer(start.manifest.restorer)
+    start.load_into(restorer, "restorer")
+    untrained = StageRecord(steps=0, photos=0, recipe={}, validation={})
+    return start.save(NewEncoder(restorer, backbone.new_source()), "match", untrained, torch.float32)
+
+
+def with_match(start: ModelFolder, trained: NewEncoder, record: StageRecord, strength: float | None) -> ModelFolder:
+    """Replace the match stage. `strength` is None for a backbone that has no such setting."""
+    manifest, earlier = start.manifest, getattr(start.manifest.backbone, "strength", None)
+    if strength is not None and earlier and start.has("source"):
+        # That stage shares the setting and must stay as it is, so the new strength goes into the weights.
+        for adapter in trained.source.modules():
+            if isinstance(adapter, LowRank):
+                for parameter in adapter.up.parameters():
+                    parameter.detach().mul_(strength / earlier)
+    elif strength is not None:
+        manifest = manifest.model_copy(update={"backbone": manifest.backbone.model_copy(update={"strength": strength})})
+    return ModelFolder(start.path, manifest).save(trained, "match", record, torch.float32)
+
+
+def publish(model: ModelFolder, output: Path) -> None:
+    """The manifest goes last, so that it never names weights that are not there."""
+    (output / MANIFEST).unlink(missing_ok=True)
+    for stage in model.manifest.stages:
+        _copy_stage(model, stage, ModelFolder(output, model.manifest))
+    write_atomically(output / MANIFEST, model.manifest.model_dump_json(indent=2) + "\n")
+
+
+def _copy_stage(source: ModelFolder, stage: StageName, target: ModelFolder) -> ModelFolder:
+    write_atomically(target.weights_file(stage), source.weights_file(stage).read_bytes())
+    stages = {**target.manifest.stages, stage: source.manifest.stages[stage]}
+    return ModelFolder(target.path, target.manifest.model_copy(update={"stages": stages}))

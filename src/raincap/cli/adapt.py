@@ -1,0 +1,114 @@
+"""`raincap adapt`."""
+
+import math
+import random
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from raincap.cli import common
+from raincap.cli import training_options as shared
+from raincap.errors import DataError, ImageError, UsageError, import_extra
+from raincap.media.files import find_images
+
+_MINUTES = 30.0
+_MOST_RAINY = 500  # Each one's layers are kept in memory.
+
+
+def adapt(
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="A SmolVLM, BLIP, GIT or VisionEncoderDecoder captioner, by Hugging Face name or folder; "
+            "or a raincap model, such as default.",
+        ),
+    ],
+    *,
+    images: Annotated[Path, typer.Option(metavar="DIR", help="Clean photos. They need no captions.")],
+    output: Annotated[Path, typer.Option(metavar="DIR", help="The model folder to write.")],
+    minutes: Annotated[
+        float | None, typer.Option(help="The time for all but the download, report included.", show_default="30")
+    ] = None,
+    rainy: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Your own rainy photos, to learn their weather too.")
+    ] = None,
+    weather: Annotated[str, typer.Option(metavar="NAME", help="The preset to train and measure on.")] = "mixed",
+    revision: Annotated[str | None, typer.Option(help="A branch, commit or refs/pr/N on Hugging Face.")] = None,
+    steps: Annotated[int | None, typer.Option(min=1, help="Instead of --minutes, for a repeatable result.")] = None,
+    held_out: Annotated[int, typer.Option(min=1, metavar="N", help="Measure on at most N photos.")] = 32,
+    limit: Annotated[int, typer.Option(min=2, metavar="N", help="Use at most N clean photos, drawn at random.")] = 2000,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Of the rain, and of the photos' order.")] = 0,
+    workers: shared.Workers = 0,
+    restart: Annotated[bool, typer.Option("--restart", help="Discard an unfinished run instead of resuming.")] = False,
+    overwrite: common.Overwrite = False,
+) -> None:
+    """Rain-proof a captioner from clean photos, and report before and after. Run it again to resume."""
+    began = time.monotonic()
+    from raincap.weather.presets import find_preset
+
+    if minutes is not None and steps:
+        raise UsageError("Give --minutes or --steps, not both.")
+    if minutes is not None and not 0 < minutes < math.inf:
+        raise UsageError(f"--minutes must be a number above 0, not {minutes:g}.")
+    if rainy and rainy.resolve() == images.resolve():
+        raise UsageError("--images is for clean photos and --rainy for rainy ones, so they must be two folders.")
+    find_preset(weather)
+    found = _sample(images, "--images", rainy, limit, seed)
+    found_rainy = _sample(rainy, "--rainy", images, _MOST_RAINY, seed) if rainy else []
+    _check_output(model, output, overwrite)
+    import_extra("accelerate", "train", "Adapting")
+    from raincap.adaptation import folders, job
+
+    fetching = time.monotonic()
+    start = folders.open_model(model, revision)
+    began += time.monotonic() - fetching
+    photos, rainy_photos = _readable(found, images), _readable(found_rainy, rainy) if rainy else []
+    task = job.Task(model, output, photos, rainy_photos, weather, seed, held_out, minutes or _MINUTES, steps, began)
+    with shared.run_options(None, workers, restart=restart) as options:
+        report = job.adapt(start, task, options, shared.say)
+    print(report.as_text(), end="")
+    shared.say(f"the model and this report are in {output}. Use it with --model {output}")
+    total = len(found) + len(found_rainy)
+    common.exit_if_failed(total - len(photos) - len(rainy_photos), total)
+
+
+def _sample(folder: Path, option: str, skip: Path | None, limit: int, seed: int) -> list[Path]:
+    if not folder.is_dir():
+        raise UsageError(f"{option} {folder}: no such folder")
+    photos = find_images([folder], skip=skip)
+    random.Random(seed).shuffle(photos)
+    if len(photos) > limit:
+        shared.say(f"using {limit} of the {len(photos)} photos in {folder}")
+    return photos[:limit]
+
+
+def _check_output(model: str, output: Path, overwrite: bool) -> None:
+    from raincap.adaptation.report import FILES
+    from raincap.models.folder import MANIFEST, PACKAGED
+    from raincap.training.checkpoint import checkpoint_file
+
+    if output.resolve() in (Path(model).resolve(), (PACKAGED / model).resolve()):
+        raise UsageError(f"{output} is the model to start from; choose another --output")
+    files = [*(output / name for name in (MANIFEST, *FILES)), *output.glob("*.safetensors")]
+    common.check_outputs(files, [], overwrite=overwrite or checkpoint_file(output, "adapt").exists())
+
+
+def _readable(photos: list[Path], folder: Path) -> list[Path]:
+    """Name the photos that cannot be read, and return the rest. Decoding them small saves the budget."""
+    from raincap.media.images import load_image
+
+    usable = []
+    with common.progress("Checking photos", len(photos)) as advance:
+        for photo in photos:
+            try:
+                load_image(photo, at_least=64)
+                usable.append(photo)
+            except ImageError as error:
+                shared.say(error)
+            advance()
+    if len(usable) < 2:
+        raise DataError(f"{folder}: at least two readable photos are needed, one to learn from and one to hold out.")
+    return usable
