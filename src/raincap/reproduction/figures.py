@@ -19,6 +19,7 @@ from raincap.weather.synthesis import Rendering
 
 _THUMBNAIL = 256
 _CHANNELS_SHOWN = 8
+_ORANGE = np.array([1.0, 0.35, 0.0])
 CHART = (260, 120)  # width and height of a loss curve's plot area
 
 
@@ -97,13 +98,14 @@ def feature_maps(captioner: Captioner, photo: Image.Image, rainy: Image.Image) -
 
 
 def attention_per_word(captioner: Captioner, rainy: Image.Image, shown: Image.Image, method: str) -> list[Picture]:
-    """`shown`, lit where the decoder looked in `rainy` as it wrote each word."""
+    """`shown`, in grey, and orange where the decoder looked in `rainy` as it wrote each word."""
     shown = shown.copy()
     shown.thumbnail((160, 160))
+    grey = 0.3 + 0.7 * to_float(shown).mean(2, keepdims=True)  # Pale, so that the colour shows on a dark photo.
     pictures = []
     for word, weights in captioner.backbone.attend(_features(captioner, rainy, method)):
         light = Image.fromarray(_square(weights / weights.max())).resize(shown.size, Image.Resampling.BICUBIC)
-        pictures.append(picture(word, from_float(to_float(shown) * (0.15 + 0.85 * np.asarray(light)[..., None]))))
+        pictures.append(picture(word, from_float(grey + 0.6 * np.asarray(light)[..., None] * (_ORANGE - grey))))
     return pictures
 
 
