@@ -2,8 +2,8 @@
 
     python benchmarks/video.py FOLDER [--photos 10] [--weather paper storm downpour] [--features]
 
-Each of the folder's last photos becomes an H.264 clip: the same veil and depth throughout, with fresh streaks and
-sensor noise in every frame. A clip has seven shots, each beginning with a key frame:
+Each of the folder's last photos becomes an H.264 clip: the same veil and depth throughout, with fresh streaks (and
+any noise) in every frame. A clip has seven shots, each beginning with a key frame:
 
     still, still, still   a change between any two of these is false
     brighter              the exposure is raised by a fifth, which is no change either
@@ -91,6 +91,7 @@ def count_changes(bursts: list[list[np.ndarray]]) -> dict[str, list[bool]]:
         ],
         "false changes, exposure": [brighter.differs_from(still[0])],
         "missed objects": [not entered.differs_from(still[0])],
+        "missed objects, lone frames": [not Scene(bursts[4][:1]).differs_from(Scene(bursts[0][:1]))],
         "missed cuts": [not cut.differs_from(still[0])],
         "still bursts not combined": [combine_burst(b, s) is b[0] for b, s in zip(bursts, still, strict=False)],
         "pans combined": [combine_burst(bursts[-1], pan) is not bursts[-1][0]],

@@ -9,7 +9,7 @@ from raincap.video.frames import Picture
 from raincap.video.scenes import Scene
 
 _FEWEST_FRAMES = 3
-_MOST_DRIFT = 1.5
+_MOST_DRIFT = 1.3
 _MOST_MOVING = 0.35  # share of the frame
 
 
@@ -35,4 +35,4 @@ def _darker_half(burst: Sequence[Picture]) -> np.ndarray:
     for low in range(count):  # A selection sort of whole frames is many times faster than np.sort across them.
         for high in range(low + 1, len(ranked)):
             ranked[low], ranked[high] = np.minimum(ranked[low], ranked[high]), np.maximum(ranked[low], ranked[high])
-    return np.mean(ranked[:count], axis=0, dtype=np.float32)
+    return np.stack(ranked[:count]).astype(np.float32).mean(0)

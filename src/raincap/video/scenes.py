@@ -17,8 +17,8 @@ Map = NDArray[np.float32]
 
 _SKETCH, _CELLS = (160, 120), (40, 30)
 _CODEC_NOISE = 0.6  # grey levels by which compression alone moves a cell
-_RAIN_LEAK = 0.5  # The most that rain moves the cells, as a share of how much it moves the thin detail.
-_CHANGED_SHARE = 0.02  # of the cells
+_LONE_RAIN = 0.8  # the share of a lone frame's thin detail that is taken for rain
+_CHANGED_SHARE = 0.03  # of the cells
 
 
 class Scene:
@@ -28,12 +28,13 @@ class Scene:
         sketches = np.stack([_shrink(picture.astype(np.float32), _SKETCH) for picture in burst])
         solid = np.stack([cv2.morphologyEx(each, cv2.MORPH_OPEN, np.ones((3, 3), np.uint8)) for each in sketches])
         self.history = np.stack([_shrink(each, _CELLS) for each in solid])  # [N, rows, columns, 3]
-        self.solid = solid
-        self.noise = self.rain = np.zeros(_CELLS[::-1], np.float32)
+        self.solid, thin = solid, sketches - solid
         if len(burst) > 1:
-            self.rain = _spread(_shrink(_flicker(sketches - solid), _CELLS), 1)
-            # Movement shakes the cells too, but must not pass for noise and hide a change.
-            self.noise = np.minimum(_spread(_flicker(self.history), 1), _RAIN_LEAK * self.rain)
+            self.rain = _spread(_shrink(_flicker(thin), _CELLS), 1.5)
+            # Rain shakes the cells no more than it does the thin detail. More is movement, and must not hide a change.
+            self.noise = np.minimum(_spread(_flicker(self.history), 1.5), self.rain)
+        else:  # In a lone frame, streaks cannot be told from texture.
+            self.rain = self.noise = _LONE_RAIN * _spread(_shrink(np.square(thin[0]).mean(2), _CELLS), 1.5)
         # The median is steadier than the first frame, but may only stray from it as far as rain explains.
         first, reach = self.history[0], 4 * self.noise[..., None]
         self.cells = np.median(self.history, 0).clip(first - reach, first + reach)
@@ -53,8 +54,8 @@ class Scene:
 
     def moving(self) -> NDArray[np.bool_]:
         """The cells that change during the burst by more than rain explains."""
-        strayed = _spread(np.square(self.history - self.history[0]).mean(3).max(0), 0.7)
-        return strayed > 4 * _RAIN_LEAK * self.rain + 2 * _CODEC_NOISE
+        strayed = _spread(np.square(self.history - self.cells).mean(3).max(0), 0.7)
+        return strayed > 3 * self.rain + 2 * _CODEC_NOISE
 
     def drift(self) -> float:
         """How much more the burst's ends differ than neighbours do: 1 for rain, and more if the camera moves."""

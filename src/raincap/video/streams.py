@@ -45,7 +45,7 @@ class Stream:
         self._recent: deque[tuple[float, Frame]] = deque(maxlen=BURST_FRAMES)
         self._lock = threading.Lock()
         self._news, self._stop = threading.Event(), threading.Event()
-        self._received = 0
+        self._received, self._heard = 0, 0.0  # frames so far, and when the last came or we began to connect
         self._failure: Exception | None = None
 
     @classmethod
@@ -111,8 +111,9 @@ class Stream:
 
     def _connect(self, *, again: bool) -> tuple[str | None, bool]:
         """Read for as long as one connection lasts. Returns what went wrong, and whether the camera refused us."""
-        if self._format and self._format not in self._av.formats_available:
+        if self._format and self._format not in ",".join(self._av.formats_available).split(","):
             return f"this build of PyAV cannot read webcams (it lacks {self._format})", True
+        self._heard = time.monotonic()
         try:
             with self._av.open(
                 self._address, format=self._format, options=self._options, timeout=TIMEOUT, metadata_errors="replace"
@@ -120,9 +121,9 @@ class Stream:
                 if again:
                     _log.warning("%s: connected", self.name)
                 return self._receive(container), False
-        except self._av.ExitError:
-            return f"no data for {TIMEOUT:g} s", False
         except self._av.FFmpegError as error:  # Only its strerror is safe: the error itself holds the URL.
+            if time.monotonic() - self._heard >= TIMEOUT:  # For RTSP, FFmpeg calls this "invalid data".
+                return f"no picture for {TIMEOUT:g} s", False
             return error.strerror, self._format is not None or type(error).__name__ in _REFUSALS
         except VideoError as error:
             return str(error).removeprefix(f"{self.name}: "), True
@@ -130,7 +131,7 @@ class Stream:
             return None, False
 
     def _receive(self, container: Any) -> str | None:
-        decoder, last = Decoder(container, self.name), time.monotonic()
+        decoder = Decoder(container, self.name)
         for packet in container.demux():
             if self._stop.is_set():
                 break
@@ -140,7 +141,7 @@ class Stream:
                     self._recent.append((time.time(), frame))
                     self._received += 1
                     self._news.set()
-                last = time.monotonic()
-            if time.monotonic() - last > 2 * TIMEOUT:  # Sound, or damaged packets, keep a dead picture connected.
+                self._heard = time.monotonic()
+            if time.monotonic() - self._heard > 2 * TIMEOUT:  # Sound can keep a dead picture connected.
                 return f"no picture for {2 * TIMEOUT:g} s"
         return None

@@ -1,0 +1,130 @@
+"""Made-up clips, cameras on loopback, and a captioner that only names colours."""
+
+import base64
+import socketserver
+import struct
+import threading
+from contextlib import contextmanager, suppress
+from fractions import Fraction
+from io import BytesIO
+from types import SimpleNamespace
+
+import av
+import numpy as np
+from conftest import COLOURS, draw_scene
+from PIL import Image
+
+RED, GREEN, BLUE, YELLOW = range(4)
+PASSWORD = "s3cret@pa:ss"
+
+
+def scene(number):
+    return np.asarray(draw_scene(number)[0].resize((128, 96)))
+
+
+def jpeg(number):
+    Image.fromarray(scene(number)).save(file := BytesIO(), "JPEG")
+    return file.getvalue()
+
+
+class ColourNamer:
+    def __init__(self):
+        self.photos, self.options = [], None
+
+    def caption(self, photo, **options):
+        self.photos.append(photo)
+        self.options = options
+        centre = np.asarray(photo)[photo.height // 2, photo.width // 2].astype(int)
+        text = min(COLOURS, key=lambda name: np.abs(centre - COLOURS[name]).sum())
+        return SimpleNamespace(text=text, method=options["method"], visibility=0.5, confidence=None, blank=False)
+
+    def stream(self, photos, **options):
+        return (self.caption(photo, **options) for photo in photos)
+
+
+def write_clip(path, pictures, times=None, *, codec="libx264", rotation=None, **options):
+    """Ten frames a second, unless `times` gives each frame's."""
+    with av.open(str(path), "w", **options) as clip:
+        stream = clip.add_stream(codec, 10, options={"preset": "veryfast", "g": "10", "threads": "1"})
+        stream.height, stream.width = pictures[0].shape[:2]
+        stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        if times:
+            stream.codec_context.time_base = Fraction(1, 1000)
+        if rotation:
+            stream.set_display_rotation(*rotation[:1], hflip=rotation[1])
+        for number, picture in enumerate(pictures):
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), format="rgb24")
+            frame.pts, frame.time_base = round(times[number] * 1000) if times else number * 100, Fraction(1, 1000)
+            clip.mux(stream.encode(frame))
+        clip.mux(stream.encode())
+    return path
+
+
+class _Camera(socketserver.StreamRequestHandler):
+    """Speaks enough HTTP and RTSP. Each viewer gets the next of `server.shows`, and is then hung up on."""
+
+    def handle(self):
+        self.server.connections += 1
+        with suppress(OSError):
+            while line := self.rfile.readline().decode():
+                verb, target, protocol = line.split()
+                headers = dict(each.decode().strip().split(": ", 1) for each in iter(self.rfile.readline, b"\r\n"))
+                self.head = protocol, headers.get("CSeq", 0)
+                if headers.get("Authorization") != "Basic " + base64.b64encode(f"admin:{PASSWORD}".encode()).decode():
+                    self.reply("401 Unauthorized", 'WWW-Authenticate: Basic realm="camera"', "Content-Length: 0")
+                elif not getattr(self, f"on_{verb.lower()}")(target):
+                    return
+
+    def reply(self, status, *headers, body=b""):
+        lines = [f"{self.head[0]} {status}", f"CSeq: {self.head[1]}", *headers, "", ""]
+        self.wfile.write("\r\n".join(lines).encode() + body)
+        return True
+
+    def on_get(self, target):
+        show = next(self.server.shows, [])
+        if target.endswith(".jpg"):
+            photo = jpeg(show[0])
+            self.reply("200 OK", "Content-Type: image/jpeg", f"Content-Length: {len(photo)}", body=photo)
+            return
+        self.reply("200 OK", "Content-Type: multipart/x-mixed-replace; boundary=next")
+        for photo in map(jpeg, show):
+            self.wfile.write(
+                b"--next\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n%b\r\n" % (len(photo), photo)
+            )
+
+    def on_options(self, target):
+        return self.reply("200 OK", "Public: DESCRIBE, SETUP, PLAY")
+
+    def on_describe(self, target):
+        sdp = b"v=0\r\ns=camera\r\nm=video 0 RTP/AVP 96\r\na=rtpmap:96 H264/90000\r\na=fmtp:96 packetization-mode=1\r\n"
+        return self.reply("200 OK", "Content-Type: application/sdp", f"Content-Length: {len(sdp)}", body=sdp)
+
+    def on_setup(self, target):
+        return self.reply("200 OK", "Session: 1", "Transport: RTP/AVP/TCP;unicast;interleaved=0-1")
+
+    def on_play(self, target):
+        self.reply("200 OK", "Session: 1")
+        codec, sequence = av.CodecContext.create("libx264", "w"), 0
+        codec.width, codec.height, codec.pix_fmt, codec.time_base = 128, 96, "yuv420p", Fraction(1, 10)
+        codec.options = {"preset": "ultrafast", "tune": "zerolatency", "x264-params": "slice-max-size=1200"}
+        for step, number in enumerate(next(self.server.shows, [])):
+            frame = av.VideoFrame.from_ndarray(scene(number), format="rgb24")
+            frame.pts = step
+            units = b"".join(map(bytes, codec.encode(frame))).split(b"\0\0\1")[1:]
+            for place, unit in enumerate(units, 1):
+                sequence += 1
+                header = struct.pack(">BBHII", 128, 96 + 128 * (place == len(units)), sequence, step * 9000, 1)
+                packet = header + unit.rstrip(b"\0")
+                self.wfile.write(b"$\0" + struct.pack(">H", len(packet)) + packet)
+
+
+@contextmanager
+def camera(shows=()):
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), _Camera) as server:
+        server.daemon_threads, server.shows, server.connections = True, iter(shows), 0
+        server.host = f"127.0.0.1:{server.server_address[1]}"
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()

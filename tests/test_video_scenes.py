@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+from conftest import draw_scene
+from PIL import Image
+
+from raincap.video.combining import combine_burst
+from raincap.video.scenes import Scene
+from raincap.weather.streaks import NoiseStreaks, Particles
+from raincap.weather.synthesis import Weather, render
+
+VEIL = Weather(beta=3.9, streaks=(NoiseStreaks(),))  # 2% of the light arrives: five grey levels from black to white.
+DOWNPOUR = Weather(beta=0.3, near_streaks=(Particles(length=80, thickness=3, cover=0.15, brightness=0.9),))
+
+
+def picture(number):
+    return np.asarray(draw_scene(number)[0].resize((320, 240), Image.Resampling.BICUBIC))
+
+
+def burst(pictures, weather, seed=0):
+    rng, depth = np.random.default_rng(seed), np.ones((2, 2), np.float32)
+    rainy = [render(each / np.float32(255), weather, rng, depth).rainy for each in pictures]
+    return [np.rint(each * 255).astype(np.uint8) for each in rainy]
+
+
+def error(one, other):
+    return np.abs(one.astype(int) - other).mean()
+
+
+@pytest.mark.parametrize("weather", [VEIL, DOWNPOUR], ids=["veil", "downpour"])
+def test_rain_is_no_change_but_a_cut_is(weather):
+    first, later, cut = (burst([picture(number)] * 7, weather, seed) for seed, number in enumerate((0, 0, 6)))
+    assert not Scene(later).differs_from(Scene(first))
+    assert Scene(cut).differs_from(Scene(first))
+
+
+def test_exposure_is_no_change_but_an_arrival_is():
+    arrival = picture(0).copy()
+    arrival[150:220, 230:310] = 10
+    first = Scene(burst([picture(0)] * 7, DOWNPOUR))
+    assert not Scene(burst([picture(0) * 0.8] * 7, DOWNPOUR, 1)).differs_from(first)
+    assert Scene(burst([arrival] * 7, DOWNPOUR, 2)).differs_from(first)
+
+
+def test_a_cut_within_a_burst_is_found_at_the_next():
+    frames = burst([picture(0)] * 2 + [picture(6)] * 5, DOWNPOUR)
+    assert Scene(burst([picture(6)] * 7, DOWNPOUR, 1)).differs_from(Scene(frames))
+
+
+def test_combining_takes_out_most_of_the_streaks():
+    frames, dry = burst([picture(0)] * 7, DOWNPOUR), burst([picture(0)], Weather(beta=0.3))[0]
+    assert error(combine_burst(frames, Scene(frames)), dry) < 0.2 * error(frames[0], dry)
+
+
+@pytest.mark.parametrize("shades", [(0, 30), (225, 255), (0, 255)], ids=["dark", "bright", "patterned"])
+def test_combining_neither_erases_what_moves_nor_leaves_its_ghost(shades):
+    pattern = np.random.default_rng(0).integers(*shades, (8, 8, 1)).repeat(5, 0).repeat(5, 1)
+    pictures = [picture(1).copy() for _ in range(7)]
+    for step, each in enumerate(pictures):
+        each[100:140, 20 + 30 * step : 60 + 30 * step] = pattern
+    combined = combine_burst(pictures, Scene(pictures))
+    assert combined is not pictures[0]
+    assert error(combined[100:140, 20:60], pattern) < 3
+    assert error(combined[100:140], pictures[0][100:140]) < 2
+
+
+def test_a_moving_camera_and_a_change_of_size_are_not_combined():
+    pan = burst([np.roll(picture(0), 4 * step, 1) for step in range(7)], Weather(beta=1, streaks=VEIL.streaks))
+    assert combine_burst(pan, Scene(pan)) is pan[0]
+    resized = [picture(0)] * 3 + [picture(0)[::2, ::2]] * 4
+    assert combine_burst(resized, Scene(resized)) is resized[0]
