@@ -1,0 +1,57 @@
+"""`raincap serve`."""
+
+from typing import Annotated
+
+import typer
+
+import raincap
+from raincap.cli import common
+from raincap.errors import import_extra
+from raincap.media.results import report
+from raincap.server.settings import Settings
+
+
+def serve(
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 picks a free port.")] = 8000,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Where to listen. 0.0.0.0 lets other machines in.")
+    ] = "127.0.0.1",
+    api_key: Annotated[
+        str | None, typer.Option(metavar="KEY", envvar="RAINCAP_API_KEY", help="Require this as a bearer token.")
+    ] = None,
+    cors: Annotated[
+        list[str] | None, typer.Option(metavar="ORIGIN", help="Let this site's pages call the server. Repeatable.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Answer to this name too, behind a proxy. Repeatable.")
+    ] = None,
+    queue: Annotated[int, typer.Option(min=1, metavar="N", help="Requests held at once; more get 503.")] = 64,
+    max_body: Annotated[int, typer.Option(min=1, metavar="MB", help="Larger requests get 413.")] = 32,
+    batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Most photos captioned together.")] = 16,
+    model: common.Model = "default",
+    method: common.MethodOption = common.Method.MATCHED,
+    speed: common.SpeedOption = common.Speed.BALANCED,
+    device: common.Device = "auto",
+) -> None:
+    """Serve a web page, an upload API and an OpenAI-compatible API."""
+    settings = Settings(
+        host=host,
+        api_key=api_key,
+        cors=tuple(cors or ()),
+        allowed_hosts=tuple(allow_host or ()),
+        queue=queue,
+        max_body=max_body * 1_000_000,
+        batch_size=batch_size,
+        method=method.value,
+    )
+    for module in ("fastapi", "prometheus_client", "python_multipart", "uvicorn"):
+        import_extra(module, "serve", "The server")
+    from raincap.server.running import Server, bind
+
+    with bind(host, port) as listener:  # First, so that a port in use never waits for a model.
+        if not settings.on_loopback and api_key is None:
+            report(f"anyone who can reach {host} can use this server; set --api-key to prevent that")
+        report("loading the model")
+        captioner = raincap.load(model, device=device, speed=speed.value)
+        derainer = raincap.load_restorer(model, device=device) if captioner.folder.has("restorer") else None
+        Server(captioner, derainer, settings, listener).serve_until_stopped()

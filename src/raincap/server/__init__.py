@@ -1,0 +1,1 @@
+"""The HTTP server and its page. Every module but `settings` needs the `serve` extra."""

@@ -1,0 +1,108 @@
+"""The routes that take one uploaded photo."""
+
+from typing import Annotated, Any, TypeVar
+
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import BaseModel, ConfigDict, Field
+
+from raincap.errors import UsageError
+from raincap.models import sentences
+from raincap.server.problems import DOCUMENTED
+from raincap.server.rain import add_rain_by_strength
+from raincap.server.service import Photo, Served
+from raincap.server.worker import Ask
+
+router = APIRouter(responses=DOCUMENTED)
+
+_BINARY = {"type": "string", "format": "binary"}
+_UPLOAD = {
+    "requestBody": {
+        "required": True,
+        "description": "One photo: the body itself, or a form's file. A form may carry the parameters too.",
+        "content": {
+            "multipart/form-data": {
+                "schema": {"type": "object", "properties": {"file": _BINARY}, "required": ["file"]}
+            },
+            "application/octet-stream": {"schema": _BINARY},
+        },
+    }
+}
+_PNG: dict[int | str, dict[str, Any]] = {200: {"description": "A PNG.", "content": {"image/png": {"schema": _BINARY}}}}
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid")  # A mistyped option must not pass for the default.
+
+
+class CaptionOptions(Options):
+    method: str | None = Field(None, description="matched, derained, source or plain. By default the server's.")
+    prompt: str | None = Field(None, description="A question about the photo, to answer instead of captioning it.")
+    detail: bool = Field(False, description="Write several sentences instead of one.")
+
+
+class RainOptions(Options):
+    strength: float = Field(0.7, ge=0, le=1, description="0 is no rain, and 1 is the paper's thickest.")
+    seed: int = Field(0, ge=0, description="Another seed gives other streaks.")
+
+
+class Captioned(BaseModel):
+    caption: str
+    method: str
+    visibility: float | None = Field(description="The share of the scene's light that arrived. Null with no restorer.")
+    confidence: float | None = Field(description="0 to 1, higher for captions that tend to be better.")
+    blank: bool = Field(description="The frame is flat or only noise.")
+
+
+Chosen = TypeVar("Chosen", bound=Options)
+
+
+@router.post("/caption", openapi_extra=_UPLOAD)
+async def caption(request: Request, service: Served, options: Annotated[CaptionOptions, Query()]) -> Captioned:
+    """Caption a photo, as `raincap caption` does."""
+    photo, options = await _read(request, options)
+    ask = Ask(options.method or service.settings.method, sentences.Request(options.prompt, options.detail))
+    result = await service.caption(request, photo, ask)
+    return Captioned(
+        caption=result.text,
+        method=result.method,
+        visibility=_rounded(result.visibility),
+        confidence=_rounded(result.confidence),
+        blank=result.blank,
+    )
+
+
+@router.post("/derain", openapi_extra=_UPLOAD, response_class=Response, responses=_PNG)
+async def derain(request: Request, service: Served, options: Annotated[Options, Query()]) -> Response:
+    """Take the rain out of a photo, at its own size, as `raincap derain` does."""
+    photo, _ = await _read(request, options)
+    derainer = service.derainer
+    if derainer is None:
+        raise UsageError("This model has no restorer.")
+    png = await service.redraw(request, photo, lambda content: derainer.derain(content).image)
+    return Response(png, media_type="image/png")
+
+
+@router.post("/rain", openapi_extra=_UPLOAD, response_class=Response, responses=_PNG)
+async def rain(request: Request, service: Served, options: Annotated[RainOptions, Query()]) -> Response:
+    """Add rain to a photo. A large photo comes back smaller."""
+    photo, options = await _read(request, options)
+    strength, seed = options.strength, options.seed
+    png = await service.redraw(request, photo, lambda content: add_rain_by_strength(content, strength, seed))
+    return Response(png, media_type="image/png")
+
+
+async def _read(request: Request, options: Chosen) -> tuple[Photo, Chosen]:
+    """The photo, and the query's options with the form's laid over them."""
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        return Photo("the request's body", await request.body()), options
+    async with request.form(max_files=16, max_fields=16) as form:
+        files = [value for _, value in form.multi_items() if not isinstance(value, str)]
+        if len(files) != 1:
+            raise UsageError(f"The form has {len(files)} files. Send one photo a request, as in -F file=@storm.jpg.")
+        fields = {name: value for name, value in form.items() if isinstance(value, str)}
+        photo = Photo(files[0].filename or "the upload", await files[0].read())
+    return photo, options.model_validate(options.model_dump() | fields)
+
+
+def _rounded(share: float | None) -> float | None:
+    return None if share is None else round(share, 3)

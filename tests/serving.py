@@ -1,0 +1,88 @@
+"""A real uvicorn on loopback, and a captioner whose words say which photo it saw."""
+
+import io
+import threading
+import time
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+from PIL import Image, ImageOps
+
+from raincap.media.images import load_image
+from raincap.server.running import Server, bind
+from raincap.server.settings import Settings
+
+
+def photo(number, format="PNG", size=(48, 32)):
+    """Its red level is its number."""
+    file = io.BytesIO()
+    Image.new("RGB", size, (number, 90, 160)).save(file, format)
+    return file.getvalue()
+
+
+BLANK, MARKUP, CRASH = 0, 250, 251
+
+
+class FakeCaptioner:
+    methods = ("plain", "matched")
+
+    def __init__(self):
+        self.batches = []
+        self.open, self.working = threading.Event(), threading.Event()
+        self.open.set()
+
+    @contextmanager
+    def held(self):
+        """The next batch takes its photos, sets `working`, and does not finish within this block."""
+        self.open.clear()
+        self.working.clear()
+        self.batches.clear()
+        try:
+            yield
+        finally:
+            self.open.set()
+
+    def stream(self, images, *, method, batch_size, prompt, detail):
+        numbers = [load_image(image).getpixel((0, 0))[0] for image in images]
+        self.batches.append(numbers)
+        self.working.set()
+        assert self.open.wait(60)
+        if CRASH in numbers:
+            raise RuntimeError("secret detail")
+        for number in numbers:
+            text = f"Photo {number} by {method}" + (f" asked {prompt}" if prompt else "") + " in detail" * detail
+            yield SimpleNamespace(
+                text="<img src=x onerror=alert(1)>" if number == MARKUP else text,
+                method=method,
+                visibility=None if method == "plain" else 0.12345,
+                confidence=0.0 if number == BLANK else 0.678,
+                blank=number == BLANK,
+            )
+
+
+class FakeDerainer:
+    def derain(self, image):
+        return SimpleNamespace(image=ImageOps.invert(load_image(image)))
+
+
+@contextmanager
+def serving(captioner=None, *, restorer=True, **settings):
+    captioner = captioner or FakeCaptioner()
+    with bind("127.0.0.1", 0) as listener:
+        server = Server(captioner, FakeDerainer() if restorer else None, Settings(**settings), listener)
+        server.captioner, server.port = captioner, listener.getsockname()[1]
+        server.thread = threading.Thread(target=server.serve_until_stopped, daemon=True)
+        server.thread.start()
+        try:
+            assert server.ready.wait(60)
+            yield server
+        finally:
+            server.should_exit = True
+            server.thread.join(60)
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)

@@ -1,0 +1,69 @@
+"""`raincap serve` with a tiny real model, against the other commands."""
+
+import io
+import json
+import re
+import signal
+import socket
+import subprocess
+import sys
+
+import httpx
+import pytest
+from conftest import draw_scene, run_in_process
+from PIL import Image
+
+
+def test_the_server_answers_as_the_commands_do_and_stops_cleanly(tiny_model, tmp_path, capsys):
+    photos = [tmp_path / "large.jpg", tmp_path / "small.png"]  # A large JPEG is decoded at a smaller scale.
+    draw_scene(1)[0].resize((640, 480)).save(photos[0])
+    draw_scene(2)[0].save(photos[1])
+    command = [sys.executable, "-m", "raincap", "serve", "--port", "0", "--model", str(tiny_model)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            capsys.readouterr()
+            assert run_in_process("caption", *photos, "--model", tiny_model, "--format", "jsonl") == 0
+            rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+            assert run_in_process("derain", photos[1], "--model", tiny_model, "--output", tmp_path / "out") == 0
+
+            url = next(found[1] for line in process.stderr if (found := re.search(r"ready at (\S+)", line)))
+            assert url.startswith("http://127.0.0.1:")
+            with httpx.Client(base_url=url, trust_env=False, timeout=60) as http:
+                for photo, row in zip(photos, rows, strict=True):
+                    answer = http.post("/caption", files={"file": photo.read_bytes()}).json()
+                    assert (answer["caption"], answer["visibility"]) == (row["caption"], row["visibility"])
+                restored = Image.open(io.BytesIO(http.post("/derain", content=photos[1].read_bytes()).content))
+                assert restored.tobytes() == Image.open(tmp_path / "out" / "small.png").tobytes()
+            process.send_signal(signal.SIGTERM)
+            assert process.wait(60) == 0
+            assert process.stdout.read() == "" and "Traceback" not in process.stderr.read()
+        finally:
+            process.kill()
+
+
+def test_the_photo_that_warms_the_model_reaches_its_networks():
+    from serving import FakeCaptioner, serving
+
+    from raincap.media.images import load_image
+    from raincap.models.trust import is_blank
+
+    class Watched(FakeCaptioner):
+        def stream(self, images, **options):
+            self.photos = list(images)
+            return super().stream(self.photos, **options)
+
+    with serving(Watched()) as server:
+        assert [is_blank(load_image(photo)) for photo in server.captioner.photos] == [False]
+
+
+def test_a_port_in_use_is_reported_before_the_model_is_looked_for(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert run_in_process("serve", "--port", taken.getsockname()[1], "--model", "missing") == 1
+    assert "choose another --port" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("module", ["fastapi", "uvicorn"])
+def test_a_missing_extra_says_how_to_install_it(module, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, module, None)
+    assert run_in_process("serve", "--port", 0) == 1
+    assert ".[serve]" in capsys.readouterr().err

@@ -1,0 +1,120 @@
+"""The official client against the real server."""
+
+import base64
+
+import httpx
+import openai
+import pytest
+from serving import photo, serving
+
+
+@pytest.fixture(scope="module")
+def server():
+    with serving(api_key="sesame") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    direct = openai.DefaultHttpxClient(trust_env=False)
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="sesame", max_retries=0, http_client=direct) as client:
+        yield client
+
+
+def image(content):
+    url = content if isinstance(content, str) else f"data:image/png;base64,{base64.b64encode(content).decode()}"
+    return {"type": "image_url", "image_url": {"url": url, "detail": "low"}}
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+def user(*parts):
+    return {"role": "user", "content": list(parts)}
+
+
+def test_every_listed_model_answers_by_its_method(client):
+    methods = {"raincap": "matched", "raincap-plain": "plain", "raincap-matched": "matched"}
+    assert [model.id for model in client.models.list()] == list(methods)
+    assert client.models.retrieve("raincap-plain").id == "raincap-plain"
+    with pytest.raises(openai.NotFoundError):
+        client.models.retrieve("gpt-4o")
+    for model, method in (methods | {"gpt-4o": "matched"}).items():
+        answer = client.chat.completions.create(model=model, messages=[user(image(photo(5)))], temperature=0.7)
+        openai.types.chat.ChatCompletion.model_validate(answer.to_dict())
+        assert (answer.choices[0].message.content, answer.choices[0].finish_reason) == (f"Photo 5 by {method}", "stop")
+
+
+@pytest.mark.parametrize(
+    ("messages", "expected"),
+    [
+        ([user(text(" "), image(photo(5)))], ""),
+        ([{"role": "system", "content": "Be brief."}, user(image(photo(5)))], ""),
+        ([user(text("Is it wet? ☔"), image(photo(5)))], " asked Is it wet? ☔"),
+        ([{"role": "user", "content": "Who?"}, user(image(photo(5)))], " asked Who?"),
+        (
+            [user(image(photo(5)), text("Who?")), {"role": "assistant", "content": "I"}, user(text("Why?"))],
+            " asked Why?",
+        ),
+        ([user(image(photo(4)), text("Who?")), {"role": "assistant", "content": "I"}, user(image(photo(5)))], ""),
+        ([user(image("data:image/png;base64," + base64.encodebytes(photo(5)).decode().rstrip("=\n")))], ""),
+    ],
+)
+def test_whole_and_streamed_answers_are_about_the_latest_image_and_text(client, messages, expected):
+    whole = client.chat.completions.create(model="raincap", messages=messages)
+    with client.chat.completions.stream(model="raincap", messages=messages) as stream:
+        streamed = stream.get_final_completion()
+    for answer in (whole, streamed):
+        message = answer.choices[0].message
+        assert (message.role, message.content) == ("assistant", f"Photo 5 by matched{expected}")
+
+
+def test_a_stream_stops_at_max_tokens_and_ends_with_usage(client):
+    options = {"max_tokens": 2, "stream": True, "stream_options": {"include_usage": True}}
+    *chunks, last = client.chat.completions.create(model="raincap", messages=[user(image(photo(5)))], **options)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "Photo 5"
+    assert chunks[-1].choices[0].finish_reason == "length"
+    assert last.choices == [] and last.usage is not None
+
+
+def test_the_model_may_be_missing_and_broken_json_is_explained(server):
+    with httpx.Client(trust_env=False, headers={"Authorization": "Bearer sesame"}) as http:
+        url = f"{server.url}/v1/chat/completions"
+        answer = http.post(url, json={"messages": [user(image(photo(5)))]}).json()
+        assert answer["choices"][0]["message"]["content"] == "Photo 5 by matched"
+        for body in (b"{", b"[]", b"\xff", b"", b"[" * 100_000):
+            response = http.post(url, content=body, headers={"Content-Type": "application/json"})
+            assert response.status_code == 400 and response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("parts", "options", "why"),
+    [
+        ([text("Hello")], {}, "no image"),
+        ([image(photo(1)), image(photo(2))], {}, "2 images"),
+        ([image(b"hello")], {}, "not an image"),
+        ([image("data:image/png;base64,@@@")], {}, "not valid base64"),
+        ([image(photo(1)), text("x" * 2001)], {}, "limit"),
+        ([image(photo(1))], {"n": 2}, "body.n"),
+        ([image(photo(1))], {"response_format": {"type": "json_object"}}, "response_format"),
+    ],
+)
+def test_the_client_shows_the_cause(client, parts, options, why, stream):
+    with pytest.raises(openai.BadRequestError, match=why):
+        client.chat.completions.create(model="raincap", messages=[user(*parts)], stream=stream, **options)
+
+
+def test_nothing_is_fetched_for_callers(client, server, tmp_path):
+    (tmp_path / "a.png").write_bytes(photo(1))
+    for url in (f"{server.url}/health", str(tmp_path / "a.png"), (tmp_path / "a.png").as_uri()):
+        with pytest.raises(openai.BadRequestError, match="data URI"):
+            client.chat.completions.create(model="raincap", messages=[user(image(url))])
+    fetches = {"route": "/health", "status": "200"}
+    assert server.service.metrics.registry.get_sample_value("raincap_requests_total", fetches) is None
+
+
+def test_a_wrong_key_is_an_authentication_error(client):
+    with pytest.raises(openai.AuthenticationError):
+        client.with_options(api_key="wrong").models.list()
