@@ -5,73 +5,22 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
-from PIL import Image, ImageOps
+from fake_model import FakeModel, listing, runner
+from PIL import Image
 
-import raincap
-from raincap.cli import main
-from raincap.errors import ImageError, UsageError
 from raincap.media.images import load_image
-
-
-class FakeModel:
-    def __init__(self):
-        self.loads = []
-        self.interrupt_at = None
-
-    def load(self, model, *, device):
-        self.loads.append((model, device))
-        return self
-
-    def stream(self, images, *, method, batch_size):
-        if method == "source":
-            raise UsageError("this model has no 'source' method")
-        self.batch_size = batch_size
-        return (self._caption(index, image, method) for index, image in enumerate(images))
-
-    def _caption(self, index, image, method):
-        if index == self.interrupt_at:
-            raise KeyboardInterrupt
-        try:
-            return SimpleNamespace(text=f"{load_image(image).width} wide", method=method, visibility=0.5)
-        except ImageError as error:
-            return error
-
-    def derain(self, image, *, layers):
-        photo = load_image(image)
-        a, t, s = (Image.new("L", photo.size, level) if layers else None for level in (1, 2, 3))
-        return SimpleNamespace(image=ImageOps.invert(photo), light=a, transmission=t, streaks=s)
 
 
 @pytest.fixture
 def model(monkeypatch):
-    fake = FakeModel()
-    monkeypatch.setitem(vars(raincap), "load", fake.load)
-    monkeypatch.setitem(vars(raincap), "load_restorer", fake.load)
-    return fake
+    return FakeModel.installed(monkeypatch)
 
 
 @pytest.fixture
 def run(model, tmp_path, monkeypatch, capsys):
-    """Run a command beside in/a.png, in/b.png and in/c.png, which are 1, 2 and 3 pixels wide."""
-    monkeypatch.chdir(tmp_path)
-    Path("in").mkdir()
-    for width, stem in enumerate("abc", 1):
-        Image.new("RGB", (width, 5)).save(f"in/{stem}.png")
-
-    def run(command):
-        monkeypatch.setattr(sys, "argv", ["raincap", *command.split()])
-        with pytest.raises(SystemExit) as exit:
-            main()
-        return (exit.value.code, *capsys.readouterr())
-
-    return run
-
-
-def listing(folder):
-    return sorted(path.name for path in Path(folder).iterdir())
+    return runner(tmp_path, monkeypatch, capsys)
 
 
 def test_one_photo_prints_the_bare_caption(run):
@@ -81,6 +30,29 @@ def test_one_photo_prints_the_bare_caption(run):
 def test_options_reach_the_model(run, model):
     _, out, _ = run("caption in/a.png --model mine --device cpu --method plain --batch-size 3 --format jsonl")
     assert (model.loads, model.batch_size, json.loads(out)["method"]) == ([("mine", "cpu")], 3, "plain")
+    assert (model.speed, model.request) == ("balanced", (None, False))
+    assert run("caption in/a.png --speed fast --prompt Who? --detail")[0] == 0
+    assert (model.speed, model.request, model.batch_size) == ("fast", ("Who?", True), None)
+
+
+def test_videos_go_to_the_video_command(run, model, monkeypatch):
+    calls = []
+    monkeypatch.setattr("raincap.cli.video.caption_videos", lambda videos, **rest: calls.append((videos, rest)))
+    Path("in/clip.mp4").write_bytes(b"")
+    assert run("caption in/clip.mp4 --every 2 --no-combine --format srt --speed fast --output - --detail")[0] == 0
+    [(videos, options)] = calls
+    assert (videos, options.pop("load")(), model.speed) == ([Path("in/clip.mp4")], model, "fast")
+    asked = {"format": "srt", "every": 2, "combine": False, "detail": True}
+    assert options == asked | {"output": None, "overwrite": False, "method": "matched", "prompt": None}
+    status, out, _ = run("caption in")
+    assert (status, len(out.splitlines()), len(calls)) == (0, 3, 1)
+
+
+def test_help_groups_the_options(run):
+    _, out, _ = run("caption --help")
+    words = ["What to say", "--prompt", "─ Output", "--overwrite", "─ Speed", "--device", "─ Video", "--every"]
+    assert sorted(words, key=out.index) == words
+    assert "--no-overwrite" not in out
 
 
 def test_a_bad_file_costs_only_itself(run):
@@ -112,6 +84,21 @@ def test_a_bad_file_costs_only_itself(run):
         ("caption in --output old.txt/sub/x", 2, "not a folder"),
         ("caption in --output in/a.png --overwrite", 2, "input photos"),
         ("caption in --output link/a.png --overwrite", 2, "input photos"),
+        ("caption in --resume", 2, "--resume needs --output"),
+        ("caption in --output old.txt --resume --overwrite", 2, "not both"),
+        ("caption in --output old.txt --resume", 2, "not known to be raincap's own"),
+        ("caption in --prompt=", 2, "prompt is empty"),
+        ("caption in --workers 2", 2, "needs --ray"),
+        ("caption in --ray in", 2, "local, auto or HOST:PORT"),
+        ("caption in --output new.srt", 2, "is for video"),
+        ("caption in clip.mp4", 2, "separate calls"),
+        ("caption clip.mp4 --format csv", 2, "is for photos"),
+        ("caption clip.mp4 --resume", 2, "is for photos"),
+        ("caption clip.mp4 --every 0", 2, "above 0"),
+        ("caption in --format txt-sidecar --output new", 2, "leave out --output"),
+        ("caption in/a.png --format imagefolder", 2, "one folder"),
+        ("caption in --format imagefolder --output empty", 2, "is not inside"),
+        ("caption in --format imagefolder --output in/list.jsonl", 2, "metadata.jsonl"),
         ("derain in --output old.txt", 2, "not a folder"),
         ("derain in --output link --overwrite", 2, "input photos"),
     ],
@@ -134,10 +121,10 @@ def test_a_method_the_model_lacks_leaves_no_output(run):
 
 def test_the_output_suffix_picks_the_format_unless_one_is_given(run):
     assert run("caption in/a.png --output new/a.CSV") == (0, "", "")
-    assert Path("new/a.CSV").read_text().splitlines()[1] == "in/a.png,1 wide,matched,0.5,"
+    assert Path("new/a.CSV").read_text().splitlines()[1] == "in/a.png,1 wide,matched,0.5,,0.9,false"
     assert run("caption in/a.png --output new/a.CSV --format text --overwrite") == (0, "", "")
     assert Path("new/a.CSV").read_text() == "1 wide\n"
-    assert listing("new") == ["a.CSV"]
+    assert listing("new") == [".a.CSV.raincap", "a.CSV"]
 
 
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
@@ -158,7 +145,7 @@ def test_ctrl_c_keeps_finished_rows(run, model):
 
     model.interrupt_at = 0
     assert run("caption in --output out.json --overwrite")[0] == 130
-    assert (Path("out.json").read_text(), listing(".")) == (kept, ["in", "out.json"])
+    assert (Path("out.json").read_text(), listing(".")) == (kept, [".out.json.raincap", "in", "out.json"])
 
 
 def test_derain_gives_each_input_its_own_output(run):
@@ -189,7 +176,7 @@ import sys
 from types import SimpleNamespace as Fake
 import raincap, raincap.cli
 assert not {"torch", "transformers", "cv2"} & set(sys.modules)
-raincap.load = lambda *_, **__: Fake(stream=lambda *_, **__: [Fake(text="A bus.")])
+raincap.load = lambda *_, **__: Fake(stream=lambda *_, **__: [Fake(text="A bus.", method="", visibility=1)])
 raincap.cli.main()
 """
     reader, writer = os.pipe()

@@ -13,8 +13,8 @@ from raincap.errors import ImageError
 from raincap.media.results import open_writer
 
 
-def said(text, visibility=0.12345):
-    return SimpleNamespace(text=text, method="matched", visibility=visibility)
+def said(text, visibility=0.12345, confidence=0.87654, blank=False):
+    return SimpleNamespace(text=text, method="matched", visibility=visibility, confidence=confidence, blank=blank)
 
 
 def written(format, results):
@@ -26,7 +26,7 @@ def written(format, results):
     return stream.getvalue()
 
 
-MIXED = {"a.jpg": said("A bus."), "bad.jpg": ImageError("bad.jpg: empty"), "雨.png": said('A "b", c.', None)}
+MIXED = {"a.jpg": said("A bus."), "bad.jpg": ImageError("bad.jpg: empty"), "雨.png": said('A "b", c.', None, None)}
 
 
 def test_text(capsys):
@@ -35,20 +35,36 @@ def test_text(capsys):
     assert capsys.readouterr().err == "raincap: bad.jpg: empty\n"
 
 
+def test_doubts_are_in_the_row_or_else_on_standard_error(capsys):
+    results = {"grey.png": said("Nothing.", confidence=0.0, blank=True), "dim.png": said("A cat.", confidence=0.05)}
+    rows = map(json.loads, written("jsonl", results).splitlines())
+    assert [(row["confidence"], row["blank"]) for row in rows] == [(0, True), (0.05, False)]
+    rows = csv.DictReader(io.StringIO(written("csv", results)))
+    assert [(row["confidence"], row["blank"]) for row in rows] == [("0.0", "true"), ("0.05", "false")]
+    assert capsys.readouterr().err == ""
+    for format in ("text", "coco"):
+        written(format, results)
+        blank, unsure = capsys.readouterr().err.splitlines()
+        assert "grey.png: blank frame" in blank
+        assert "dim.png: low confidence (0.05)" in unsure
+    assert written("text", {"dim.png": results["dim.png"]}) == "A cat.\n"
+
+
 def test_jsonl():
+    seen = {"method": "matched", "blank": False}
     assert [json.loads(line) for line in written("jsonl", MIXED).splitlines()] == [
-        {"path": "a.jpg", "caption": "A bus.", "method": "matched", "visibility": 0.123},
+        {"path": "a.jpg", "caption": "A bus.", "visibility": 0.123, "confidence": 0.877} | seen,
         {"path": "bad.jpg", "error": "bad.jpg: empty"},
-        {"path": "雨.png", "caption": 'A "b", c.', "method": "matched", "visibility": None},
+        {"path": "雨.png", "caption": 'A "b", c.', "visibility": None, "confidence": None} | seen,
     ]
 
 
 def test_csv():
     assert list(csv.reader(io.StringIO(written("csv", MIXED)))) == [
-        ["path", "caption", "method", "visibility", "error"],
-        ["a.jpg", "A bus.", "matched", "0.123", ""],
-        ["bad.jpg", "", "", "", "bad.jpg: empty"],
-        ["雨.png", 'A "b", c.', "matched", "", ""],
+        ["path", "caption", "method", "visibility", "error", "confidence", "blank"],
+        ["a.jpg", "A bus.", "matched", "0.123", "", "0.877", "false"],
+        ["bad.jpg", "", "", "", "bad.jpg: empty", "", ""],
+        ["雨.png", 'A "b", c.', "matched", "", "", "", "false"],
     ]
 
 
@@ -84,7 +100,7 @@ def test_odd_names_cannot_break_a_row(seed):
     )
     assert [line.count("\t") for line in text.splitlines()] == [1] * 5
     assert [json.loads(line)["path"] for line in jsonl.splitlines()] == names
-    assert [len(row) for row in csv.reader(table.splitlines())] == [5] * 6
+    assert [len(row) for row in csv.reader(table.splitlines())] == [7] * 6
     assert [row["file_name"] for row in json.loads(coco)] == names
 
 

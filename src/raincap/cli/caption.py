@@ -1,93 +1,172 @@
 """`raincap caption`."""
 
-import io
+import math
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from enum import StrEnum
+from collections.abc import Generator
+from contextlib import closing
 from pathlib import Path
-from typing import Annotated, TextIO
+from typing import Annotated, Any, get_args
 
 import typer
 
-import raincap
+from raincap.caption_job import CaptionJob
 from raincap.cli import common
-from raincap.errors import ImageError
+from raincap.cli.caption_outputs import Format, Outputs
+from raincap.cli.common import Method, Speed
+from raincap.cluster.session import check_ray
+from raincap.errors import ImageError, UsageError
 from raincap.media.files import find_images
-from raincap.media.results import CaptionLike, Format, open_writer, report
-from raincap.storage import atomic_path
+from raincap.media.results import CaptionLike, report
+from raincap.media.video import is_video
 
-_FORMAT_BY_SUFFIX = {".jsonl": Format.JSONL, ".csv": Format.CSV, ".json": Format.COCO}
+__all__ = ["Format", "Method", "caption"]
+
 _INTERRUPTED = 130
+_VIDEO_FORMATS = (Format.TEXT, Format.JSONL, Format.VTT, Format.SRT)
+_WORDS, _OUTPUT, _VIDEO, _SPEED = "What to say", "Output", "Video", "Speed"
 
 
-class Method(StrEnum):
-    MATCHED = "matched"
-    DERAINED = "derained"
-    SOURCE = "source"
-    PLAIN = "plain"
+def _in(panel: str, shared: Any) -> Any:
+    """An option that other commands have too, in one of this command's panels."""
+    option = get_args(shared)[1]
+    names = [name for name in [option.default] if isinstance(name, str)]
+    return typer.Option(*names, metavar=option.metavar, help=option.help, rich_help_panel=panel)
 
 
 def caption(
-    paths: common.Paths,
-    model: common.Model = "default",
-    method: Annotated[Method, typer.Option(help="How to deal with the rain; plain ignores it.")] = Method.MATCHED,
+    paths: Annotated[
+        list[Path],
+        # readable=False: an unreadable photo gets its error row instead of stopping the command.
+        typer.Argument(metavar="PATH", help="Photos and folders to search for photos; or videos.", readable=False),
+    ],
+    model: Annotated[str, _in(_WORDS, common.Model)] = "default",
+    method: Annotated[Method, _in(_WORDS, common.MethodOption)] = Method.MATCHED,
     format: Annotated[
-        Format | None, typer.Option(help="By default text, or what the suffix of --output implies.")
+        Format | None,
+        typer.Option(
+            "--format",
+            metavar="NAME",
+            help="text, jsonl, csv, coco, html, imagefolder, txt-sidecar or xmp-sidecar. For video: text, jsonl, vtt "
+            "or srt. By default text, or what the suffix of --output implies.",
+            rich_help_panel=_OUTPUT,
+        ),
     ] = None,
     output: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write here instead of to standard output.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Write here instead of to standard output.", rich_help_panel=_OUTPUT),
     ] = None,
-    overwrite: common.Overwrite = False,
-    batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Photos captioned together.")] = 16,
-    device: common.Device = "auto",
+    overwrite: Annotated[bool, _in(_OUTPUT, common.Overwrite)] = False,
+    batch_size: Annotated[
+        int | None,
+        typer.Option(
+            min=1, metavar="N", help="Photos captioned together.", show_default="by device", rich_help_panel=_SPEED
+        ),
+    ] = None,
+    device: Annotated[str, _in(_SPEED, common.Device)] = "auto",
+    prompt: Annotated[str | None, _in(_WORDS, common.Prompt)] = None,
+    detail: Annotated[bool, _in(_WORDS, common.Detail)] = False,
+    speed: Annotated[Speed, _in(_SPEED, common.SpeedOption)] = Speed.BALANCED,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Add only the photos that --output lacks.", rich_help_panel=_OUTPUT)
+    ] = False,
+    ray: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ADDRESS", help="Share the work out with Ray: local, auto or HOST:PORT.", rich_help_panel=_SPEED
+        ),
+    ] = None,
+    workers: Annotated[
+        int | None,
+        typer.Option(
+            min=1, metavar="N", help="Ray workers.", show_default="one a GPU, or per 4 cores", rich_help_panel=_SPEED
+        ),
+    ] = None,
+    every: Annotated[
+        float, typer.Option(metavar="SECONDS", help="Time between the frames looked at.", rich_help_panel=_VIDEO)
+    ] = 1.0,
+    combine: Annotated[
+        bool,
+        typer.Option(help="On a still camera, combine neighbouring frames to remove streaks.", rich_help_panel=_VIDEO),
+    ] = True,
 ) -> None:
-    """Caption photos taken in heavy rain."""
-    photos = find_images(paths)
-    if output == Path("-"):
-        output = None
-    if output is not None and not _is_stream(output):
-        common.check_outputs([output], photos, overwrite=overwrite)
-    format = format or _FORMAT_BY_SUFFIX.get(output.suffix.lower() if output else "", Format.TEXT)
+    """Caption photos or video taken in heavy rain."""
+    job = CaptionJob(model, device, Speed(speed).value, Method(method).value, prompt, detail, batch_size)
+    output = None if output == Path("-") else output
+    if resume and overwrite:
+        raise UsageError("pass --resume or --overwrite, not both")
+    if workers and ray is None:
+        raise UsageError("--workers needs --ray")
+    if not 0 < every < math.inf:
+        raise UsageError(f"--every takes a number of seconds above 0, not {every:g}")
 
-    results: Iterable[CaptionLike | ImageError] = common.errors_if_none_readable(photos)
-    if not results:
-        results = raincap.load(model, device=device).stream(photos, method=method.value, batch_size=batch_size)
+    if _are_videos(paths):
+        from raincap.cli.video import caption_videos
 
-    interrupted = False
-    with _open_output(output) as stream:
-        writer = open_writer(format, stream, photos)
+        if resume or ray is not None:
+            raise UsageError(f"{'--resume' if resume else '--ray'} is for photos, not video")
+        if format and format not in _VIDEO_FORMATS:
+            raise UsageError(f"the {format} format is for photos; for video choose from: {', '.join(_VIDEO_FORMATS)}")
+        caption_videos(
+            paths,
+            load=job.load,
+            format=format.value if format else None,
+            output=output,
+            overwrite=overwrite,
+            method=job.method,
+            prompt=prompt,
+            detail=detail,
+            every=every,
+            combine=combine,
+        )
+        return
+
+    if ray is not None:
+        check_ray(ray)
+    outputs = Outputs(paths, find_images(paths), format, output)
+    _caption_photos(job, outputs, overwrite=overwrite, resume=resume, ray=ray, workers=workers)
+
+
+def _are_videos(paths: list[Path]) -> bool:
+    videos = [path for path in paths if is_video(path)]
+    if videos and len(videos) < len(paths):
+        raise UsageError(f"{videos[0]} is a video; caption videos and photos in separate calls")
+    return bool(videos)
+
+
+def _caption_photos(
+    job: CaptionJob, outputs: Outputs, *, overwrite: bool, resume: bool, ray: str | None, workers: int | None
+) -> None:
+    done = failed = 0
+    show = outputs.file is not None or not sys.stdout.isatty()  # Rows on a terminal show the progress themselves.
+    with outputs.open(job.settings(), overwrite=overwrite, resume=resume) as (destination, photos):
         try:
-            # Rows that arrive on a terminal show the progress themselves.
-            with common.progress("Captioning", len(photos), show=not stream.isatty()) as advance:
+            with (
+                closing(_results(job, photos, ray, workers)) as results,
+                common.progress("Captioning", len(photos), show=show) as advance,
+            ):
                 for photo, result in zip(photos, results, strict=True):
-                    writer.write(photo, result)
+                    failed += not destination.write(photo, result)
+                    done += 1
                     advance()
         except KeyboardInterrupt:
-            if not writer.captions:  # Nothing to keep, so an older file stays as it is.
+            if not done:
                 raise
-            interrupted = True
-        writer.finish()
-    if interrupted:
-        report(f"interrupted; kept the results for {writer.captions + writer.errors} of {len(photos)} photos")
-        raise typer.Exit(_INTERRUPTED)
-    common.exit_if_failed(writer.errors, len(photos))
+            report(f"interrupted; kept the results for {done} of {len(photos)} photos")
+            raise typer.Exit(_INTERRUPTED) from None
+        finally:
+            destination.finish()
+    common.exit_if_failed(failed, len(outputs.photos))
 
 
-def _is_stream(output: Path) -> bool:
-    """A device or a pipe, such as /dev/null, is written to and never replaced."""
-    return output.is_char_device() or output.is_fifo()
-
-
-@contextmanager
-def _open_output(output: Path | None) -> Iterator[TextIO]:
-    if output is None:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(encoding="utf-8")
-        yield sys.stdout
-    elif _is_stream(output):
-        with output.open("w", encoding="utf-8") as stream:
-            yield stream
+def _results(
+    job: CaptionJob, photos: list[Path], ray: str | None, workers: int | None
+) -> Generator[CaptionLike | ImageError, None, None]:
+    errors = common.errors_if_none_readable(photos)
+    if len(errors) == len(photos):
+        yield from errors
+    elif ray is None:
+        yield from job.stream(job.load(), photos)
     else:
-        with atomic_path(output.resolve()) as partial, partial.open("w", encoding="utf-8") as stream:
-            yield stream
+        from raincap.cluster.captioning import caption_on_ray
+
+        yield from caption_on_ray(job, photos, ray, workers)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from raincap.cli import common
+from raincap.cluster.session import check_ray
 from raincap.errors import UsageError
 from raincap.media.files import find_images
 from raincap.media.results import report
@@ -44,7 +45,10 @@ def synth(
     ] = None,
     split: Annotated[str | None, typer.Option(help="Only this split of a captioned set.")] = None,
     workers: Annotated[
-        int | None, typer.Option(min=1, help="Photos made at once.", show_default="one a core, up to 8")
+        int | None, typer.Option(min=1, help="Photos made at once.", show_default="one a core, up to 8 without Ray")
+    ] = None,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Share the work out with Ray: local, auto or HOST:PORT.")
     ] = None,
     overwrite: common.Overwrite = False,
     device: Annotated[str, typer.Option(help="Where a depth model runs: cpu, auto, cuda, cuda:N or mps.")] = "cpu",
@@ -56,6 +60,8 @@ def synth(
     from raincap.weather.presets import find_preset
 
     find_preset(weather)
+    if ray is not None:
+        check_ray(ray)
     items = _read_items(paths, output, captions, split)
     settings = Settings(
         weather=weather,
@@ -72,9 +78,15 @@ def synth(
 
     if done := len(items) - len(job.pending):
         report(f"{done} of {len(items)} photos are already done")
+    if ray is None or not job.pending:
+        errors = job.run(source, workers or min(os.cpu_count() or 1, _MOST_WORKERS))
+    else:
+        from raincap.cluster.raining import rain_on_ray
+
+        errors = rain_on_ray(job, device, ray, workers)
     failed = 0
     with common.progress("Raining", len(job.pending)) as advance:
-        for error in job.run(source, workers or min(os.cpu_count() or 1, _MOST_WORKERS)):
+        for error in errors:
             if error:
                 report(error)
                 failed += 1

@@ -3,20 +3,25 @@
 import hashlib
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 
 from raincap.datasets.caption_layouts import is_file
 from raincap.datasets.captions import CaptionedImage
-from raincap.datasets.rainy_format import MANIFEST, METADATA, PARTS, SPLIT_FOLDERS, Entry, Settings, write_index
+from raincap.datasets.rainy_format import MANIFEST, METADATA, PARTS, SPLIT_FOLDERS, Entry, Made, Settings, write_index
 from raincap.datasets.rainy_journal import Journal, read_journal
 from raincap.datasets.rainy_photo import make_photo
 from raincap.datasets.records import name_some, repeated
 from raincap.errors import DataError, ImageError, UsageError
 from raincap.media.files import output_names
 from raincap.weather.depth_sources import DepthSource
+
+Orders = dict[str, tuple[Path, dict[str, Path]]]  # By key: a photo, and the files to make from it.
+Outcomes = Generator[tuple[str, Made | ImageError], None, None]
+Maker = Callable[[Orders], Outcomes]
 
 _INDEX = (MANIFEST, *(f"{split}/{METADATA}" for split in SPLIT_FOLDERS))
 _UNFIT = re.compile(r"[\\\ud800-\udfff]|::")  # What readers of the metadata would not take as part of a name.
@@ -71,32 +76,39 @@ class SynthJob:
 
     def run(self, depth: DepthSource, workers: int = 1) -> Iterator[ImageError | None]:
         """Yield once for each pending photo: its error, or None when it is written."""
+        return self.run_with(partial(self._in_threads, depth, workers))
+
+    def run_with(self, make: Maker) -> Iterator[ImageError | None]:
+        """Like `run`, but `make` writes the photos. The journal and the index are always written here."""
         self._clear()
         self.journal.save(self.folder)
-        # Threads, because NumPy, OpenCV and Pillow release the GIL, and one depth model serves them all.
-        pool = ThreadPoolExecutor(workers)
-        try:
-            tasks = {
-                pool.submit(
-                    make_photo, self.sources[key], self._paths(self.journal.entries[key]), self.settings, depth
-                ): key
-                for key in self.pending
-            }
-            for task in as_completed(tasks):
-                try:
-                    self.journal.note(self.folder, tasks[task], task.result())
-                except ImageError as error:
-                    del self.journal.entries[tasks[task]]
-                    yield error
+        orders = {key: (self.sources[key], self._paths(self.journal.entries[key])) for key in self.pending}
+        with closing(make(orders)) as outcomes:
+            for key, outcome in outcomes:
+                if isinstance(outcome, ImageError):
+                    del self.journal.entries[key]
+                    yield outcome
                 else:
+                    self.journal.note(self.folder, key, outcome)
                     yield None
-        finally:
-            pool.shutdown(cancel_futures=True)
         made = [entry for entry in self.journal.entries.values() if entry.made]
         if self.settings.layers and made:
             write_index(self.folder, self.settings, made)
         self.journal.finished = True
         self.journal.save(self.folder)
+
+    def _in_threads(self, depth: DepthSource, workers: int, orders: Orders) -> Outcomes:
+        # Threads, because NumPy, OpenCV and Pillow release the GIL, and one depth model serves them all.
+        pool = ThreadPoolExecutor(workers)
+        try:
+            tasks = {pool.submit(make_photo, *order, self.settings, depth): key for key, order in orders.items()}
+            for task in as_completed(tasks):
+                try:
+                    yield tasks[task], task.result()
+                except ImageError as error:
+                    yield tasks[task], error
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     def _paths(self, entry: Entry) -> dict[str, Path]:
         return {part: self.folder / name for part, name in _files(entry, self.settings).items()}
@@ -106,8 +118,8 @@ class SynthJob:
         for path in (*self._index, *self._stale):
             path.unlink(missing_ok=True)
         for parent in {path.parent for path in self.touched}:
-            for partial in parent.glob(f".{'[0-9a-f]' * 12}.partial"):
-                partial.unlink(missing_ok=True)
+            for leftover in parent.glob(f".{'[0-9a-f]' * 12}.partial"):
+                leftover.unlink(missing_ok=True)
 
 
 def _files(entry: Entry, settings: Settings) -> dict[str, str]:

@@ -12,6 +12,7 @@ from raincap.media.formats import HEADER_BYTES, RAW_SUFFIXES, SUFFIXES, identify
 
 LAYER_TAGS = (".A", ".T", ".S")
 
+_EVERY_RAW_SUFFIX = RAW_SUFFIXES | {".3fr", ".cr3", ".crw", ".iiq", ".orf", ".raf", ".rw2", ".x3f"}
 _MAX_STEM_BYTES = 240  # File names end at 255 bytes; this leaves room for a number, a tag and ".png".
 
 
@@ -23,13 +24,18 @@ def find_images(paths: Iterable[Path], *, skip: Path | None = None) -> list[Path
     """
     named = [Path(path) for path in paths]
     skipped = set() if skip is None else {os.path.realpath(skip)}
-    found: dict[tuple[str, str], Path] = {}
+    found: dict[str, Path] = {}
     for path in named:
         for image in sorted(_walk(path, skipped)) if os.path.isdir(path) else [path]:  # noqa: PTH112
-            found.setdefault((os.path.realpath(image.parent), image.name), image)
+            found.setdefault(place_of(image), image)
     if not found:
         raise UsageError(f"no images found in {', '.join(map(str, named)) or 'an empty list of paths'}")
     return list(found.values())
+
+
+def place_of(photo: Path) -> str:
+    """The same for every spelling of a path. A link to a photo counts as a photo of its own."""
+    return str(Path(os.path.realpath(photo.parent), photo.name))
 
 
 def _walk(top: Path, skipped: set[str]) -> Iterator[Path]:
@@ -100,6 +106,29 @@ def output_names(paths: Iterable[Path], *, tags: Sequence[str] = LAYER_TAGS) -> 
             if claim(path, f"{wanted[path]}-{number}"):
                 break
     return {path: names[path] for path in photos}
+
+
+def sidecar_names(photos: Iterable[Path], suffix: str) -> dict[Path, Path]:
+    """`a.txt` for `a.jpg`; but `a.jpg.txt` if that exists, or if another image could take `a.txt` for its own.
+
+    Every image in the folder counts, not only `photos`, so that separate runs agree on the names.
+    """
+    folders: defaultdict[Path, list[Path]] = defaultdict(list)
+    for photo in photos:
+        folders[photo.parent].append(photo)
+    names = {}
+    for folder, named in folders.items():
+        try:
+            present = set(folder.iterdir())
+        except OSError:
+            present = set()
+        images = {path for path in present if path.suffix.lower() in SUFFIXES | _EVERY_RAW_SUFFIX}.union(named)
+        claims = Counter(name for image in images for name in {_fold(image.stem), _fold(image.name)})
+        for photo in named:
+            long = folder / (photo.name + suffix)
+            shared = claims[_fold(photo.stem)] > 1 or photo.suffix.lower() == suffix
+            names[photo] = long if shared or long in present else folder / (photo.stem + suffix)
+    return names
 
 
 def _qualify(group: list[Path]) -> Iterator[tuple[Path, str]]:

@@ -7,11 +7,14 @@ import sys
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import Protocol, TextIO
 
 from raincap.errors import ImageError
+
+LOW_CONFIDENCE = 0.25  # Below this, an output with no place for the number warns instead.
 
 _COCO_STEM = re.compile(r"(?:COCO_[a-z]+[0-9]{4}_)?([0-9]{12})")
 # Control characters, line separators and the stand-ins for bytes of a name that are not text.
@@ -34,6 +37,34 @@ class CaptionLike(Protocol):
     def visibility(self) -> float | None: ...
 
 
+@dataclass(frozen=True)
+class Result:
+    """A caption as it is written out. Unlike `raincap.Caption`, it does not need torch."""
+
+    text: str
+    method: str
+    visibility: float | None = None
+    confidence: float | None = None
+    blank: bool = False
+
+    @classmethod
+    def of(cls, caption: CaptionLike) -> "Result":
+        visibility, confidence = (
+            None if share is None else round(float(share), 3)
+            for share in (caption.visibility, getattr(caption, "confidence", None))
+        )
+        return cls(caption.text, caption.method, visibility, confidence, bool(getattr(caption, "blank", False)))
+
+    @property
+    def doubt(self) -> str | None:
+        """Why a reader should not rely on the text, if there is a reason."""
+        if self.blank:
+            return "blank frame, with nothing to describe"
+        if self.confidence is not None and self.confidence < LOW_CONFIDENCE:
+            return f"low confidence ({self.confidence:.2f}), so the caption may be wrong"
+        return None
+
+
 def one_line(text: object) -> str:
     """Spell out, as escapes, the characters that would break a row or drive a terminal."""
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
@@ -44,8 +75,15 @@ def report(message: object) -> None:
     print(f"raincap: {one_line(message)}", file=sys.stderr)
 
 
+def report_doubt(path: Path, caption: Result) -> None:
+    if caption.doubt:
+        report(f"{path}: {caption.doubt}")
+
+
 class Writer(ABC):
     """Writes a row for each of `paths` as its result arrives. After `finish`, the output is well formed."""
+
+    ending = ""  # What follows the last row.
 
     def __init__(self, stream: TextIO, paths: Sequence[Path]) -> None:
         self.stream = stream
@@ -54,37 +92,45 @@ class Writer(ABC):
         self.errors = 0
         self._start()
 
-    def write(self, path: Path, result: CaptionLike | ImageError) -> None:
+    def write(self, path: Path, result: CaptionLike | ImageError) -> bool:
+        """False if the photo failed, whether before this call or in it."""
+        if not isinstance(result, ImageError):
+            try:
+                self._caption(path, Result.of(result))
+                self.captions += 1
+            except ImageError as error:
+                result = error
         if isinstance(result, ImageError):
             self._error(path, result)
             self.errors += 1
-        else:
-            self._caption(path, result)
-            self.captions += 1
         self.stream.flush()
+        return not isinstance(result, ImageError)
 
     def finish(self) -> None:
+        self.stream.write(self.ending)
         self.stream.flush()
 
     def _start(self) -> None:  # noqa: B027  Most formats have nothing to prepare.
         pass
 
     @abstractmethod
-    def _caption(self, path: Path, caption: CaptionLike) -> None: ...
+    def _caption(self, path: Path, caption: Result) -> None: ...
 
     def _error(self, path: Path, error: ImageError) -> None:
         report(error)
 
 
-class _Text(Writer):
-    def _caption(self, path: Path, caption: CaptionLike) -> None:
+class TextWriter(Writer):
+    def _caption(self, path: Path, caption: Result) -> None:
         label = f"{one_line(path)}\t" if len(self.paths) > 1 else ""
         self.stream.write(f"{label}{one_line(caption.text)}\n")
+        report_doubt(path, caption)
 
 
 class _JsonLines(Writer):
-    def _caption(self, path: Path, caption: CaptionLike) -> None:
-        self._row({"path": str(path), **_fields(caption)})
+    def _caption(self, path: Path, caption: Result) -> None:
+        fields = asdict(caption)
+        self._row({"path": str(path), "caption": fields.pop("text"), **fields})
 
     def _error(self, path: Path, error: ImageError) -> None:
         self._row({"path": str(path), "error": str(error)})
@@ -95,7 +141,8 @@ class _JsonLines(Writer):
 
 class _Csv(_JsonLines):
     def _start(self) -> None:
-        columns = ["path", "caption", "method", "visibility", "error"]
+        # New columns go last, for scripts that count them.
+        columns = ["path", "caption", "method", "visibility", "error", "confidence", "blank"]
         self._table = csv.DictWriter(self.stream, columns, lineterminator="\n")
         self._table.writeheader()
 
@@ -104,25 +151,24 @@ class _Csv(_JsonLines):
 
 
 class _Coco(Writer):
+    ending = "\n]\n"
+
     def _start(self) -> None:
         self._uses = Counter(map(_image_id, self.paths))
         self.stream.write("[")
 
-    def _caption(self, path: Path, caption: CaptionLike) -> None:
+    def _caption(self, path: Path, caption: Result) -> None:
         image_id = _image_id(path)
         if self._uses[image_id] > 1:  # A scorer would take them for one photo.
             image_id = str(path)
         row = {"image_id": image_id, "caption": caption.text, "file_name": path.name}
         self.stream.write((",\n" if self.captions else "\n") + json.dumps(row))
-
-    def finish(self) -> None:
-        self.stream.write("\n]\n")
-        super().finish()
+        report_doubt(path, caption)
 
 
 def open_writer(format: Format | str, stream: TextIO, paths: Sequence[Path]) -> Writer:
     writers: dict[Format, type[Writer]] = {
-        Format.TEXT: _Text,
+        Format.TEXT: TextWriter,
         Format.JSONL: _JsonLines,
         Format.CSV: _Csv,
         Format.COCO: _Coco,
@@ -130,12 +176,9 @@ def open_writer(format: Format | str, stream: TextIO, paths: Sequence[Path]) -> 
     return writers[Format(format)](stream, paths)
 
 
-def _fields(caption: CaptionLike) -> dict[str, object]:
-    visibility = None if caption.visibility is None else round(float(caption.visibility), 3)
-    return {"caption": caption.text, "method": caption.method, "visibility": visibility}
-
-
 def _cell(value: object) -> object:
+    if isinstance(value, bool):
+        return str(value).lower()
     if not isinstance(value, str):
         return value
     text = one_line(value)

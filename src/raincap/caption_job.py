@@ -1,0 +1,49 @@
+"""What a run of `raincap caption` asks of the model, in a form that can be recorded or sent to a worker."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import raincap
+from raincap.errors import ImageError
+from raincap.models.sentences import Request
+
+if TYPE_CHECKING:
+    from raincap.captioner import Caption, Captioner
+
+# As in models/folder.py, which imports torch.
+_PACKAGED, _MANIFEST = Path(__file__).parent / "weights", "raincap.json"
+
+
+@dataclass(frozen=True)
+class CaptionJob:
+    model: str
+    device: str
+    speed: str
+    method: str
+    prompt: str | None
+    detail: bool
+    batch_size: int | None
+
+    def __post_init__(self) -> None:
+        Request(self.prompt, self.detail)  # Refuses a bad prompt before the model loads.
+
+    @property
+    def is_packaged(self) -> bool:
+        return any(manifest.parent.name == self.model for manifest in _PACKAGED.glob(f"*/{_MANIFEST}"))
+
+    def settings(self) -> dict[str, object]:
+        """What all the rows of one file must share. A model is known by its manifest, wherever it is kept."""
+        manifest = (_PACKAGED / self.model if self.is_packaged else Path(self.model)) / _MANIFEST
+        model = hashlib.sha256(manifest.read_bytes()).hexdigest()[:12] if manifest.is_file() else self.model
+        return {"model": model, **{name: getattr(self, name) for name in ("method", "speed", "prompt", "detail")}}
+
+    def load(self) -> "Captioner":
+        return raincap.load(self.model, device=self.device, speed=self.speed)
+
+    def stream(self, captioner: "Captioner", photos: Iterable[Path]) -> "Iterable[Caption | ImageError]":
+        return captioner.stream(
+            photos, method=self.method, batch_size=self.batch_size, prompt=self.prompt, detail=self.detail
+        )

@@ -1,0 +1,37 @@
+"""Captioning on Ray: each worker loads the model once, and reads its photos itself."""
+
+from collections.abc import Generator, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+
+from raincap.caption_job import CaptionJob
+from raincap.cluster.pool import Pool, Work, error_for
+from raincap.cluster.session import connected
+from raincap.errors import ImageError
+from raincap.media.results import Result
+
+_CORES = 4  # for each worker, unless told how many workers
+
+
+def caption_on_ray(
+    job: CaptionJob, photos: Sequence[Path], address: str, workers: int | None
+) -> Generator[Result | ImageError, None, None]:
+    if not job.is_packaged:
+        job = replace(job, model=str(Path(job.model).absolute()))
+    with connected(address, workers) as ray:
+        pool = Pool.plan(ray, workers, job.device, usual_cores=_CORES)
+        size = job.batch_size or (64 if pool.gpus else 16)  # The batches that one process would make.
+        paths = [str(photo.absolute()) for photo in photos]
+        batches = [paths[start : start + size] for start in range(0, len(paths), size)]
+        replies = (reply for batch in pool.map(partial(_prepare, job), batches) for reply in batch)
+        for photo, reply in zip(photos, replies, strict=True):
+            yield error_for(photo, reply) if isinstance(reply, str) else Result(**reply)
+
+
+def _prepare(job: CaptionJob) -> Work:
+    captioner = job.load()
+    return lambda paths: [
+        str(result) if isinstance(result, ImageError) else asdict(Result.of(result))
+        for result in job.stream(captioner, [Path(path) for path in paths])
+    ]

@@ -1,0 +1,161 @@
+"""A results file that grows a whole row at a time, belongs to one run at a time, and can be resumed."""
+
+import hashlib
+import io
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, TextIO
+
+from raincap.errors import ImageError, RaincapError, UsageError
+from raincap.media.files import place_of
+from raincap.media.results import CaptionLike, Writer
+from raincap.media.row_log import START_AFRESH, Row, read_log, whole_rows, write_log
+from raincap.storage import atomic_path, write_atomically
+
+OpenWriter = Callable[[TextIO, Sequence[Path]], Writer]
+
+_LONGEST_NAME = 240  # bytes, to leave room for the hidden files' suffixes
+
+
+@contextmanager
+def locked(output: Path) -> Iterator[None]:
+    """Refuse a second run on `output`. The system lets go of the lock however this run ends."""
+    from filelock import FileLock, Timeout
+
+    file = _beside(output.resolve(), "lock")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(file, timeout=0).acquire()
+    except Timeout as error:
+        raise UsageError(f"another run is writing {output}; wait for it or choose another --output") from error
+    with held:
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # Windows cannot delete an open file.
+                file.unlink()
+
+
+class ResultsFile:
+    """Use it under `locked`. It writes nothing until the first result, and is well formed after each."""
+
+    def __init__(
+        self, path: Path, photos: Sequence[Path], writer: OpenWriter, settings: Mapping[str, object], *, resume: bool
+    ) -> None:
+        self.name, self.path, self.settings = path, path.resolve(), settings
+        self._log_path = _beside(self.path, "raincap")
+        self._buffer = io.StringIO()
+        self._ending = writer(io.StringIO(), photos).ending.encode()
+        self._rows = self._read() if resume and self.path.exists() and self.path.stat().st_size else []
+
+        places, spellings = {place_of(photo): photo for photo in photos}, {str(photo): photo for photo in photos}
+        # A row whose photo has gone from its place may be of an archive that was moved or mounted elsewhere.
+        found = {
+            row: places.get(row.place) or (None if os.path.lexists(row.place) else spellings.get(row.path))
+            for row in self._rows[1:]
+        }
+        done = {photo for row, photo in found.items() if not row.failed}
+        self.pending = [photo for photo in photos if photo not in done]
+        self._retried = {row for row, photo in found.items() if row.failed and photo}
+
+        self._writer = writer(self._buffer, [*(Path(row.path) for row, photo in found.items() if not photo), *photos])
+        self._writer.captions = sum(not row.failed for row in found)
+        self._header = self._take()
+        self._files = ExitStack()
+        self._started = False
+
+    def write(self, photo: Path, result: CaptionLike | ImageError) -> bool:
+        succeeded = self._writer.write(photo, result)
+        content = self._take()
+        with self._explaining():
+            if not self._started:
+                self._start()
+            self._append(content, Row.of(content, str(photo), place_of(photo), not succeeded))
+        return succeeded
+
+    def finish(self) -> None:
+        with self._explaining(), self._files:
+            if not self._started and not self.pending:
+                self._start()  # There may still be a torn row to cut off.
+            if self._started:
+                os.fsync(self._file.fileno())
+
+    def _read(self) -> list[Row]:
+        announced = read_log(self._log_path, self.name, self.settings)
+        with self.path.open("rb") as file:
+            rows = whole_rows(file, announced, self._ending)
+        if rows is None:
+            raise UsageError(f"{self.name} has been changed since raincap wrote it; {START_AFRESH}")
+        return rows
+
+    def _start(self) -> None:
+        """The order of these steps lets a run that is killed between any two be resumed."""
+        rows = [row for row in self._rows if row not in self._retried] or [Row.of(self._header)]
+        self._end = sum(row.size for row in rows)
+        if not self._rows:
+            self.path.unlink(missing_ok=True)
+            write_log(self._log_path, self.settings, rows)
+            write_atomically(self.path, self._header + self._ending)
+        elif any(row.size for row in self._retried):
+            self._drop_retried()
+        self._file = self._files.enter_context(self.path.open("r+b", buffering=0))
+        self._close_off()
+        if self._rows:
+            write_log(self._log_path, self.settings, rows)
+        self._log = self._files.enter_context(self._log_path.open("ab", buffering=0))
+        self._started = True
+
+    def _drop_retried(self) -> None:
+        with atomic_path(self.path) as partial, partial.open("wb") as new, self.path.open("rb") as old:
+            partial.chmod(self.path.stat().st_mode)
+            for row in self._rows:
+                content = old.read(row.size)
+                if row not in self._retried:
+                    new.write(content)
+            new.write(self._ending)
+
+    def _append(self, content: bytes, row: Row) -> None:
+        _write_all(self._log, row.line())
+        os.fsync(self._log.fileno())  # So that even after a power cut the file holds no row that the log lacks.
+        try:
+            self._file.seek(self._end)
+            _write_all(self._file, content + self._ending)
+        except BaseException:
+            self._close_off()
+            raise
+        self._end += len(content)
+
+    def _close_off(self) -> None:
+        """End the file after its last whole row. This needs no new space on a full disk."""
+        self._file.truncate(self._end + len(self._ending))
+        self._file.seek(self._end)
+        _write_all(self._file, self._ending)
+
+    def _take(self) -> bytes:
+        content = self._buffer.getvalue().encode()
+        self._buffer.seek(0)
+        self._buffer.truncate()
+        return content
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RaincapError(
+                f"cannot write {self.name}: {error.strerror or error}. Once that is mended, go on with --resume"
+            ) from error
+
+
+def _beside(output: Path, suffix: str) -> Path:
+    name = os.fsencode(output.name)
+    stem = output.name if len(name) <= _LONGEST_NAME else hashlib.sha256(name).hexdigest()
+    return output.with_name(f".{stem}.{suffix}")
+
+
+def _write_all(file: BinaryIO, content: bytes) -> None:
+    """A disk that fills up takes part of a write, and raises only at the next."""
+    while content:
+        content = content[file.write(content) :]
