@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from raincap.cli import caption, derain, evaluate, reproduce, score, synth, train
+from raincap.cli import adapt, caption, derain, evaluate, export, reproduce, score, serve, synth, train, watch
 from raincap.errors import RaincapError, UsageError
 
 app = typer.Typer(
@@ -15,10 +15,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(caption.caption)
+app.command()(watch.watch)
+app.command()(serve.serve)
 app.command()(derain.derain)
 app.command()(synth.synth)
 app.command()(score.score)
 app.command()(evaluate.evaluate)
+app.command()(adapt.adapt)
+app.command()(export.export)
 app.command()(train.train)
 app.command()(reproduce.reproduce)
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +14,22 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 from raincap.errors import ImageError, UsageError
 from raincap.media.results import report
 
+
+class Method(StrEnum):
+    MATCHED = "matched"
+    DERAINED = "derained"
+    SOURCE = "source"
+    PLAIN = "plain"
+
+
+class Speed(StrEnum):
+    ACCURATE = "accurate"
+    BALANCED = "balanced"
+    FAST = "fast"
+
+
+MethodOption = Annotated[Method, typer.Option(help="How to deal with the rain; plain ignores it.")]
+SpeedOption = Annotated[Speed, typer.Option(help="fast gives up some accuracy, and accurate some speed.")]
 Paths = Annotated[
     list[Path],
     # readable=False: an unreadable photo gets its error row instead of stopping the command.
@@ -20,6 +37,8 @@ Paths = Annotated[
 ]
 Model = Annotated[str, typer.Option(metavar="NAME|DIR", help="A model's name or folder.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")]
+Prompt = Annotated[str | None, typer.Option(metavar="TEXT", help="Ask this about each photo, instead of a caption.")]
+Detail = Annotated[bool, typer.Option("--detail", help="Write several sentences instead of one.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace existing outputs, but never an input.")]
 
 
@@ -38,7 +57,7 @@ def check_outputs(outputs: Iterable[Path], photos: Iterable[Path], *, overwrite:
         if output.is_dir():
             raise UsageError(f"cannot write {output}: it is a folder")
         if _identity(output) in inputs:
-            raise UsageError(f"{output} is one of the input photos; choose another --output")
+            raise UsageError(f"{output} is one of the inputs; choose another --output")
     if existing and not overwrite:
         more = f" (and {len(existing) - 1} more)" if len(existing) > 1 else ""
         raise UsageError(f"{existing[0]} already exists{more}; pass --overwrite or choose another --output")
