@@ -30,7 +30,7 @@ from captioning_contenders import Job, Result
 
 from raincap.errors import RaincapError, UsageError
 
-SPEEDS, RIVALS = ("accurate", "balanced", "fast"), ("one-tile", "default", "llama.cpp")
+SPEEDS, RIVALS = ("accurate", "balanced", "fast", "fastest"), ("one-tile", "default", "llama.cpp")
 
 
 def parse() -> argparse.Namespace:

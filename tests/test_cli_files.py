@@ -82,8 +82,8 @@ def test_a_bad_file_costs_only_itself(run):
         ("caption in --output old.txt", 2, "--overwrite"),
         ("caption in --output empty --overwrite", 2, "is a folder"),
         ("caption in --output old.txt/sub/x", 2, "not a folder"),
-        ("caption in --output in/a.png --overwrite", 2, "input photos"),
-        ("caption in --output link/a.png --overwrite", 2, "input photos"),
+        ("caption in --output in/a.png --overwrite", 2, "one of the inputs"),
+        ("caption in --output link/a.png --overwrite", 2, "one of the inputs"),
         ("caption in --resume", 2, "--resume needs --output"),
         ("caption in --output old.txt --resume --overwrite", 2, "not both"),
         ("caption in --output old.txt --resume", 2, "not known to be raincap's own"),
@@ -100,7 +100,7 @@ def test_a_bad_file_costs_only_itself(run):
         ("caption in --format imagefolder --output empty", 2, "is not inside"),
         ("caption in --format imagefolder --output in/list.jsonl", 2, "metadata.jsonl"),
         ("derain in --output old.txt", 2, "not a folder"),
-        ("derain in --output link --overwrite", 2, "input photos"),
+        ("derain in --output link --overwrite", 2, "one of the inputs"),
     ],
 )
 def test_mistakes_are_caught_before_the_model_loads(run, model, command, status, message):

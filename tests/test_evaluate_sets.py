@@ -244,7 +244,7 @@ def test_a_bad_pair_costs_only_itself(pairs, evaluate):
         (["--severity=nan"], "from 0 to 10"),
         (["--by=colour"], "They have: kind, level"),
         (["--plot=plot.gif"], ".png, .svg, .pdf"),
-        (["--plot=0.png", "--overwrite"], "one of the input photos"),
+        (["--plot=0.png", "--overwrite"], "one of the inputs"),
         (["--plot=a.png", "--output=./a.png"], "both"),
     ],
 )

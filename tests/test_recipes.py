@@ -1,5 +1,3 @@
-import json
-
 import pytest
 
 from raincap.datasets.captions import CaptionedImage
@@ -66,14 +64,13 @@ def test_the_default_recipe_is_the_one_that_made_the_packaged_model():
         manifest.restorer,
         manifest.clear_below,
     )
-    assert set(manifest.stages) == {"restorer", "match", "source"}
+    second = read_recipe("default", ["train.restorer.start_from=base"])
+    made_by = {"restorer": second, "match": second, "source": read_recipe("base"), "style": read_recipe("base")}
+    assert manifest.stages.keys() == made_by.keys()
     for name, record in manifest.stages.items():
-        schedule = getattr(recipe.train, name)
-        assert record.recipe == {
-            "seed": recipe.seed,
-            "weather": recipe.weather,
-            **json.loads(schedule.model_dump_json()),
-        }
+        schedule, stored = getattr(made_by[name].train, name), dict(record.recipe)
+        assert (stored.pop("seed"), stored.pop("weather")) == (made_by[name].seed, made_by[name].weather)
+        assert schedule.model_validate(stored) == schedule
         assert record.steps == schedule.steps
 
 

@@ -7,7 +7,7 @@ from conftest import draw_scene, run_in_process
 
 import raincap
 
-STYLE = ["steps=40", "batch=2", "learning_rate=0.02", "speeds=['balanced', 'fast']", "validation_photos=2"]
+STYLE = ["steps=40", "batch=2", "learning_rate=0.02", "speeds=['fast', 'fastest']", "validation_photos=2"]
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +25,7 @@ def styled(tmp_path_factory, tiny_model, tiny_recipe):
     return folder
 
 
-@pytest.mark.parametrize("speed", ["accurate", "balanced", "fast"])
+@pytest.mark.parametrize("speed", ["accurate", "balanced", "fast", "fastest"])
 def test_the_decoder_learns_the_manner_of_the_captions(styled, speed):
     assert raincap.load(styled, speed=speed).caption(draw_scene(20)[0]).text == "cat sits here ."
 

@@ -40,7 +40,7 @@ class Caption:
         """With no sentence, the result for a blank frame."""
         if sentence is None:
             return cls(trust.NOTHING_TO_SEE, method, visibility, 0.0, blank=True)
-        return cls(sentence.text, method, visibility, trust.confidence(sentence.certainty, visibility))
+        return cls(sentence.text, method, visibility, sentence.certainty)
 
 
 class Captioner:
@@ -145,7 +145,7 @@ class Captioner:
 def load(model: str | Path = "default", *, device: str = "auto", speed: str = "balanced") -> Captioner:
     """Load a packaged model by name, or a model folder. The backbone is downloaded on first use.
 
-    `speed` is "accurate", "balanced" or "fast".
+    `speed` is "accurate", "balanced", "fast" or "fastest".
     """
     for known in get_args(Speed):
         if speed == known:

@@ -26,10 +26,11 @@ class Speed(StrEnum):
     ACCURATE = "accurate"
     BALANCED = "balanced"
     FAST = "fast"
+    FASTEST = "fastest"
 
 
 MethodOption = Annotated[Method, typer.Option(help="How to deal with the rain; plain ignores it.")]
-SpeedOption = Annotated[Speed, typer.Option(help="fast gives up some accuracy, and accurate some speed.")]
+SpeedOption = Annotated[Speed, typer.Option(help="fast and fastest give up some accuracy for speed.")]
 Paths = Annotated[
     list[Path],
     # readable=False: an unreadable photo gets its error row instead of stopping the command.

@@ -14,7 +14,7 @@ from typing import Protocol, TextIO
 
 from raincap.errors import ImageError
 
-LOW_CONFIDENCE = 0.25  # Below this, an output with no place for the number warns instead.
+LOW_CONFIDENCE = 0.37  # Below this, an output with no place for the number warns instead.
 
 _COCO_STEM = re.compile(r"(?:COCO_[a-z]+[0-9]{4}_)?([0-9]{12})")
 # Control characters, line separators and the stand-ins for bytes of a name that are not text.

@@ -10,7 +10,7 @@ from raincap.errors import TrainingError, UsageError
 from raincap.models.folder import ModelFolder
 from raincap.models.sentences import Request, Sentence
 
-Speed = Literal["accurate", "balanced", "fast"]  # A backbone with only one way to run ignores it.
+Speed = Literal["accurate", "balanced", "fast", "fastest"]  # A backbone with only one way to run ignores it.
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""How far to trust a caption, and whether there is anything to caption at all."""
+"""Whether a frame has anything in it to caption."""
 
 import numpy as np
 from PIL import Image
@@ -19,11 +19,6 @@ def is_blank(photo: Image.Image) -> bool:
     cells = np.stack([np.asarray(band) for band in bands])
     fine, coarse = _contrast(cells), _contrast(cells.reshape(3, 16, 4, 16, 4).mean((2, 4)))
     return coarse < _LEAST_CONTRAST or (min(photo.size) >= 64 and coarse < _LEAST_SLOPE * fine)
-
-
-def confidence(certainty: float | None, visibility: float | None) -> float | None:
-    """0 to 1, from the decoder's certainty and the estimated visibility."""
-    return certainty
 
 
 def _contrast(cells: np.ndarray) -> float:

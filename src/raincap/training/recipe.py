@@ -87,7 +87,7 @@ class StyleSchedule(Schedule):
     """Tunes the decoder on captioned photos, each seen once through `matched` in weather of its own."""
 
     # Photos are encoded at each of these speeds in turn, so that one decoder serves them all.
-    speeds: tuple[Literal["accurate", "balanced", "fast"], ...] = Field(default=("balanced",), min_length=1)
+    speeds: tuple[Literal["accurate", "balanced", "fast", "fastest"], ...] = Field(default=("fast",), min_length=1)
     clear: float = Field(default=0.3, ge=0, le=1)  # the share of the photos that get no weather
 
 

@@ -28,10 +28,11 @@ from raincap.models.smolvlm.vision import Vision
 _TEMPLATE = ("<|im_start|>User:<fake_token_around_image><global-img>", "<fake_token_around_image>")
 _END = "<end_of_utterance>"
 _DETAIL_PROMPT = "Describe this image in a few sentences."
+_FRAGMENT_COST = 2.0  # nats
 _ANSWER_TOKENS, _DETAIL_TOKENS = 64, 96
 
-_MERGED_SHARE = 0.5  # At the balanced speed, this share of the patches go on as tokens of their own.
-_FAST_SIDE = 0.625  # At the fast speed, the input's side is this share of the full one.
+_MERGED_SHARE = 0.5  # At the fast speed, this share of the patches go on as tokens of their own.
+_SMALL_SIDE = 0.625  # At the fastest speed, the input's side is this share of the full one.
 
 
 class SmolVLM(Backbone):
@@ -50,7 +51,8 @@ class SmolVLM(Backbone):
         self.sizes = self._checkpoint.sizes
         self.input_size, self.patch = self.sizes.vision_config.image_size, self.sizes.vision_config.patch_size
         self.encoder_id = f"{settings.name}@{self.folder.name}"
-        self.keep = _MERGED_SHARE if speed == "balanced" else 1.0
+        self.keep = _MERGED_SHARE if speed == "fast" else 1.0
+        self.beam = min(settings.beam, 2) if speed == "fastest" else settings.beam
         self.style: nn.Module | None = None
 
     @property
@@ -59,7 +61,7 @@ class SmolVLM(Backbone):
 
     @property
     def quick_size(self) -> int:
-        share = _FAST_SIDE if self.speed == "fast" else 1
+        share = _SMALL_SIDE if self.speed == "fastest" else 1
         return round(share * self.input_size / self.patch) * self.patch
 
     @property
@@ -68,7 +70,7 @@ class SmolVLM(Backbone):
 
     @property
     def decoder_id(self) -> str:  # type: ignore[override]
-        return repr((self.encoder_id, self.settings, self.dtype, self.style and fingerprint(self.style)))
+        return repr((self.encoder_id, self.settings, self.dtype, self.beam, self.style and fingerprint(self.style)))
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -100,6 +102,14 @@ class SmolVLM(Backbone):
     def styled(self) -> Language:
         with hub.checking(self.settings.name):
             return Language(self.checkpoint, self.dtype, _named(self.style)) if self.style else self.language
+
+    @cached_property
+    def fragments(self) -> Tensor:
+        """A cost on each token that goes on with a word. Without it, a style now and then writes "aicture"."""
+        bias = torch.zeros(self.styled.head.outputs, device=self.anchor.device)
+        vocabulary = self.tokenizer.get_vocab().items()  # A token that starts a word starts with "Ġ".
+        bias[[number for token, number in vocabulary if token.isascii() and token.isalpha()]] = -_FRAGMENT_COST
+        return bias
 
     def new_source(self) -> nn.Module:
         rank, sizes = self.settings.rank, self.sizes.vision_config
@@ -147,7 +157,7 @@ class SmolVLM(Backbone):
             limits = Limits(1, 2 * _DETAIL_TOKENS if request.detail else _ANSWER_TOKENS, {end})
             return self._write(self.language, features, request.prompt, "", limits)
         stops = {end, int(self._tokens(".")[0])} if self.style else {end}
-        limits = Limits(1 if self.speed == "fast" else self.settings.beam, self.settings.max_tokens, stops)
+        limits = Limits(self.beam, self.settings.max_tokens, stops, bias=self.fragments if self.style else None)
         captions = self._write(self.styled, features, self.settings.prompt, self.settings.opening, limits)
         if not request.detail:
             return captions

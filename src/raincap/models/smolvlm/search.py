@@ -22,6 +22,7 @@ class Limits:
     max_tokens: int
     ends: Collection[int]  # Any of these tokens ends a hypothesis.
     min_tokens: int = 0
+    bias: Tensor | None = None  # added to the logits
 
 
 def search(language: Language, memory: Memory, hidden: Tensor, limits: Limits) -> list[list[Hypothesis]]:
@@ -35,7 +36,8 @@ def search(language: Language, memory: Memory, hidden: Tensor, limits: Limits) -
     beams = {photo: [Hypothesis()] for photo in range(len(hidden))}
     sees = torch.ones(len(hidden), 1, start, dtype=torch.bool, device=device)
     for step in range(limits.max_tokens):
-        log_p = language.logits(hidden).log_softmax(-1)
+        logits = language.logits(hidden)
+        log_p = (logits if limits.bias is None else logits + limits.bias).log_softmax(-1)
         if step < limits.min_tokens:
             log_p[..., list(limits.ends)] = -torch.inf
         best = log_p.topk(min(beam + len(limits.ends), log_p.shape[-1]))
