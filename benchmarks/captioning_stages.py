@@ -23,7 +23,7 @@ from raincap.models.smolvlm.language import Language
 
 STAGES = {
     "reading": (captioner, "load_image"),
-    "restorer": (Encoder, "prepare"),
+    "restorer": (captioner, "_prepare_all"),
     "encoder": (Encoder, "encode_all"),
     "prompt": (Language, "read"),
     "generation": (backbone, "search"),
@@ -53,7 +53,7 @@ def metered() -> Iterator[dict[str, Total]]:
             started, before = time.perf_counter(), counted.operations
             result = function(*arguments, **keywords)
             totals[name].seconds += time.perf_counter() - started
-            if name != "reading":  # It has its own thread, beside the restorer.
+            if name != "reading":  # It runs beside the restorer, whose time includes it.
                 totals[name].operations += counted.operations - before
             return result
 

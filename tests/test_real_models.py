@@ -36,17 +36,36 @@ def test_the_readme_has_the_captions_that_are_printed_offline_from_any_folder(ca
     assert f"\n{captioner.caption(EXAMPLE, method='plain').text}\n" in readme
 
 
-def test_plain_is_what_transformers_says_with_one_tile(captioner):
-    folder, settings = captioner.backbone.folder, captioner.backbone.settings
+def test_a_question_gets_the_answer_that_transformers_gives_with_one_tile(captioner):
+    folder, question = captioner.backbone.folder, "What is she wearing?"
     processor = AutoProcessor.from_pretrained(folder, do_image_splitting=False, size={"longest_edge": 512})
-    chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": settings.prompt}]}]
-    prompt = f"{processor.apply_chat_template(chat, add_generation_prompt=True)} {settings.opening}"
+    chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}]
+    prompt = processor.apply_chat_template(chat, add_generation_prompt=True)
     inputs = processor(text=prompt, images=[Image.fromarray(data.astronaut())], return_tensors="pt")
     made = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).generate(
         **inputs, max_new_tokens=40
     )
     expected = processor.decode(made[0], skip_special_tokens=True).split("Assistant: ")[1]
-    assert captioner.caption(data.astronaut(), method="plain").text == expected
+    assert raincap.load(speed="accurate").caption(data.astronaut(), method="plain", prompt=question).text == expected
+
+
+def test_int8_stays_near_the_target_encoder(captioner):
+    pixels = captioner.encoder("plain").prepare(Image.fromarray(data.astronaut())).pixels
+    target = captioner.backbone.encode(pixels)
+    assert (captioner.backbone.encode_clear(pixels) - target).norm() < 0.1 * target.norm()
+
+
+def test_neither_the_batch_nor_the_count_of_threads_changes_a_result():
+    captioner, threads = raincap.load(device="cpu", speed="fastest"), torch.get_num_threads()
+    try:
+        torch.set_num_threads(1)
+        alone = captioner.caption(EXAMPLE)
+        torch.set_num_threads(2)
+        assert captioner.caption([data.chelsea(), EXAMPLE])[1] == alone
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(threads)
+    assert "coffee" in alone.text
 
 
 def test_the_methods_come_in_the_papers_order_in_feature_distance(captioner):

@@ -1,8 +1,8 @@
 """Captioning: load a model, then ask it about photos."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -19,6 +19,8 @@ from raincap.models.encoders import Encoder, Prepared, available_methods
 from raincap.models.folder import ModelFolder
 from raincap.models.pixels import find_device
 from raincap.models.sentences import Request, Sentence
+
+_MOST_WORKERS = 4  # Each holds a decoded photo, which may be large.
 
 
 @dataclass(frozen=True)
@@ -128,10 +130,7 @@ class Captioner:
     def _caption_batch(
         self, images: Iterable[ImageSource], encoder: Encoder, request: Request
     ) -> list[Caption | ImageError]:
-        outcomes: list[Prepared | ImageError] = [
-            photo if isinstance(photo, ImageError) else encoder.prepare(photo)
-            for photo in _read_ahead(images, self.backbone.input_size)
-        ]
+        outcomes = _prepare_all(images, encoder)
         seen = [outcome for outcome in outcomes if isinstance(outcome, Prepared) and not outcome.blank]
         sentences = iter(self.backbone.describe(encoder.encode_all(seen), request) if seen else [])
         return [
@@ -153,25 +152,28 @@ def load(model: str | Path = "default", *, device: str = "auto", speed: str = "b
     raise UsageError(f"There is no speed '{speed}'. Choose from: {', '.join(get_args(Speed))}.")
 
 
-def _read_ahead(images: Iterable[ImageSource], side: int) -> Iterator[Image.Image | ImageError]:
-    """Decode each file while the one before it is being restored."""
+def _prepare_all(images: Iterable[ImageSource], encoder: Encoder) -> list[Prepared | ImageError]:
+    """Read and restore a few photos at a time, each on a thread of its own."""
 
     def read(image: ImageSource) -> Image.Image | ImageError:
         try:
-            return load_image(image, at_least=side)
+            return load_image(image, at_least=encoder.backbone.input_size)
         except ImageError as error:
             return error
 
-    with ThreadPoolExecutor(1) as pool:
-        earlier: Callable[[], Image.Image | ImageError] | None = None
-        for image in images:
-            reading = pool.submit(read, image)
-            if earlier:
-                yield earlier()
-            reading.result()  # The caller may reuse this array or file for its next image.
-            earlier = reading.result
-        if earlier:
-            yield earlier()
+    def prepare(photo: Image.Image | ImageError) -> Prepared | ImageError:
+        return photo if isinstance(photo, ImageError) else encoder.prepare(photo)
+
+    threads, started = torch.get_num_threads(), []
+    workers = min(threads, _MOST_WORKERS)
+    try:
+        with ThreadPoolExecutor(workers) as pool:
+            for image in images:  # Read here, as the caller may reuse this array or file for its next image.
+                started.append(pool.submit(prepare, read(image)))
+                wait(started[:-workers])
+    finally:
+        torch.set_num_threads(threads)  # A worker may have left its own count as the default for new threads.
+    return [each.result() for each in started]
 
 
 def _is_one(images: Any) -> bool:

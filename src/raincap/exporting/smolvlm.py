@@ -70,6 +70,7 @@ def _documents(backbone: SmolVLM) -> dict[str, dict[str, Any]]:
         part.update(dtype="float32", torch_dtype="float32")
     side, tokenizer = backbone.input_size, backbone.tokenizer
     stops = [tokenizer.token_to_id(token) for token in ([END, "."] if backbone.style else [END])]
+    costs = backbone.fragments.tolist() if backbone.style else []
     processor = {"processor_class": "Idefics3Processor"}
     return {
         "config.json": config,
@@ -78,6 +79,7 @@ def _documents(backbone: SmolVLM) -> dict[str, dict[str, Any]]:
             "max_new_tokens": backbone.settings.max_tokens,
             "eos_token_id": stops,
             "pad_token_id": stops[0],
+            **({"sequence_bias": [[[token], cost] for token, cost in enumerate(costs) if cost]} if costs else {}),
         },
         "processor_config.json": {
             **processor,

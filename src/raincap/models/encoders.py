@@ -1,7 +1,8 @@
 """The ways from a photo to features: a restorer or none, then the target encoder or a source encoder."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -47,6 +48,17 @@ class Prepared:
     blank: bool = False  # There is nothing to see.
 
 
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """The restorer's last bits depend on the count of threads, and int8 can turn those into another caption."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 class Encoder:
     """One method of one model."""
 
@@ -62,6 +74,7 @@ class Encoder:
             weights.to(device).eval()
 
     @torch.no_grad()
+    @_one_thread()
     def prepare(self, photo: Image.Image) -> Prepared:
         side = self.backbone.quick_size if self.source else self.backbone.input_size
         visibility, blank = None, is_blank(photo)

@@ -37,11 +37,11 @@ def enlarge(images: Tensor, side: int) -> Tensor:
 
 
 def find_device(name: str) -> torch.device:
-    """The device of that name. "auto" is the first CUDA GPU, or else the CPU."""
+    """The device of that name. "auto" is the first CUDA GPU, or else Apple's, or else the CPU."""
     present = ["cpu", *(f"cuda:{number}" for number in range(torch.cuda.device_count()))]
     present += ["cuda"] * torch.cuda.is_available() + ["mps"] * torch.backends.mps.is_available()
     if name == "auto":
-        return torch.device("cuda" if "cuda" in present else "cpu")
+        return torch.device(next(kind for kind in ("cuda", "mps", "cpu") if kind in present))
     if name not in present:
         raise UsageError(f"This machine has no device '{name}'. Choose from: auto, {', '.join(present)}.")
     return torch.device(name)

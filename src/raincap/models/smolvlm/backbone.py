@@ -106,7 +106,7 @@ class SmolVLM(Backbone):
     @cached_property
     def fragments(self) -> Tensor:
         """A cost on each token that goes on with a word. Without it, a style now and then writes "aicture"."""
-        bias = torch.zeros(self.styled.head.outputs, device=self.anchor.device)
+        bias = torch.zeros(self.checkpoint.shape(f"{language.EMBEDDINGS}.weight")[0], device=self.anchor.device)
         vocabulary = self.tokenizer.get_vocab().items()  # A token that starts a word starts with "Ġ".
         bias[[number for token, number in vocabulary if token.isascii() and token.isalpha()]] = -_FRAGMENT_COST
         return bias

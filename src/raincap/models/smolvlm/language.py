@@ -17,7 +17,7 @@ LAYERS = {
     "widen": ("mlp.gate_proj", "mlp.up_proj"),
     "narrow": ("mlp.down_proj",),
 }
-_EMBEDDINGS = "model.text_model.embed_tokens"
+EMBEDDINGS = "model.text_model.embed_tokens"
 
 Style = Mapping[str, LowRank]
 
@@ -51,10 +51,10 @@ class Language:
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, style: Style) -> None:
         """`style` is folded into the weights, so that it costs nothing in use."""
         sizes = checkpoint.sizes.text_config
-        self.embeddings = checkpoint.stored(f"{_EMBEDDINGS}.weight")
+        self.embeddings = checkpoint.stored(f"{EMBEDDINGS}.weight")
         self.blocks = [_Block(checkpoint, number, dtype, style) for number in range(sizes.num_hidden_layers)]
         self.gain, self.epsilon = checkpoint["model.text_model.norm.weight"], sizes.rms_norm_eps
-        self.head = checkpoint.linear(["lm_head" if "lm_head.weight" in checkpoint.files else _EMBEDDINGS], dtype)
+        self.head = checkpoint.linear(["lm_head" if "lm_head.weight" in checkpoint.files else EMBEDDINGS], dtype)
         size = self.blocks[0].head_size
         self.frequencies = sizes.rope_theta ** -(torch.arange(0, size, 2, device=checkpoint.device) / size)
 
