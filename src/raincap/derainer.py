@@ -12,7 +12,7 @@ from torch import Tensor
 
 from raincap.media.images import ImageSource, from_float, load_image
 from raincap.models.folder import ModelFolder
-from raincap.models.pixels import find_device, shrink
+from raincap.models.pixels import find_device, pooling_device, shrink
 from raincap.models.restorer import Estimate, build_restorer
 
 _WORKING_AREA = 800 * 600  # Streaks grow with the photo, and the restorer knows them up to about this size.
@@ -34,7 +34,7 @@ class Derainer:
     """Takes the rain out of photos. Get one from `raincap.load_restorer`."""
 
     def __init__(self, folder: ModelFolder, device: torch.device) -> None:
-        self.device = device
+        self.device = device = pooling_device(device)
         self.restorer = build_restorer(folder.manifest.restorer)
         folder.load_into(self.restorer, "restorer")
         self.restorer.to(device).eval()

@@ -14,6 +14,7 @@ from raincap.models.attention_decoder import AttentionDecoder
 from raincap.models.backbone import Backbone, View
 from raincap.models.beam_search import beam_search
 from raincap.models.folder import ModelFolder, fingerprint
+from raincap.models.pixels import pooling_device
 from raincap.models.settings import AttendTellSettings
 from raincap.models.vocabulary import START, Vocabulary
 
@@ -78,7 +79,8 @@ class AttendTell(Backbone):
         return maps.flatten(2).transpose(1, 2) if depth else self.pool(maps)
 
     def pool(self, maps: Tensor) -> Tensor:
-        return F.adaptive_avg_pool2d(maps, self.settings.grid).flatten(2).transpose(1, 2)
+        pooled = F.adaptive_avg_pool2d(maps.to(pooling_device(maps.device)), self.settings.grid)
+        return pooled.to(maps.device).flatten(2).transpose(1, 2)
 
     def decode(self, features: Tensor) -> list[str]:
         return [self.vocabulary.decode(words) for words in self._search(features)]

@@ -14,7 +14,7 @@ from raincap.errors import UsageError
 from raincap.models.backbone import Backbone
 from raincap.models.filters import normalise_contrast
 from raincap.models.folder import ModelFolder, StageName, fingerprint
-from raincap.models.pixels import enlarge, shrink, to_square
+from raincap.models.pixels import enlarge, pooling_device, shrink, to_square
 from raincap.models.restorer import Restorer, build_restorer
 from raincap.models.trust import is_blank
 
@@ -72,6 +72,8 @@ class Encoder:
         if stage and weights:
             folder.load_into(weights, stage)
             weights.to(device).eval()
+        if self.restorer:
+            self.restorer.to(pooling_device(device))
 
     @torch.no_grad()
     @_one_thread()
@@ -79,7 +81,7 @@ class Encoder:
         side = self.backbone.quick_size if self.source else self.backbone.input_size
         visibility, blank = None, is_blank(photo)
         if self.restorer or self.method == "normalised":
-            rainy = shrink(photo, min(photo.width, side), min(photo.height, side)).to(self.device)
+            rainy = shrink(photo, min(photo.width, side), min(photo.height, side)).to(pooling_device(self.device))
             if self.restorer is None:
                 return Prepared(enlarge(normalise_contrast(rainy), side), adapted=False, blank=blank)
             estimate = self.restorer(rainy)
@@ -91,9 +93,10 @@ class Encoder:
     @torch.no_grad()
     def encode(self, prepared: Prepared) -> Tensor:
         """Features [1, L, D]."""
+        pixels = prepared.pixels.to(self.device)
         if self.source and not prepared.adapted:
-            return self.backbone.encode_clear(prepared.pixels)
-        return self.backbone.encode(prepared.pixels, self.source)
+            return self.backbone.encode_clear(pixels)
+        return self.backbone.encode(pixels, self.source)
 
     def encode_all(self, photos: Sequence[Prepared]) -> Tensor:
         """Features [B, L, D]. On a CPU one photo at a time is as fast as a batch, and needs less memory."""

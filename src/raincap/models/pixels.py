@@ -36,6 +36,11 @@ def enlarge(images: Tensor, side: int) -> Tensor:
     return F.interpolate(images, (side, side), mode="bicubic").clamp(0, 1)
 
 
+def pooling_device(device: torch.device) -> torch.device:
+    """Where to run a network that pools to a fixed size, which MPS can do only from a multiple of that size."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
 def find_device(name: str) -> torch.device:
     """The device of that name. "auto" is the first CUDA GPU, or else Apple's, or else the CPU."""
     present = ["cpu", *(f"cuda:{number}" for number in range(torch.cuda.device_count()))]
