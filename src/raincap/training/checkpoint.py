@@ -42,7 +42,7 @@ def save_checkpoint(path: Path, state: RunState, trained: nn.Module, optimizers:
 
 def read_state(path: Path) -> RunState:
     try:
-        with safe_open(path, "pt") as file:
+        with safe_open(path, "np") as file:  # "pt" opens the path twice, and a run may replace it in between.
             state = RunState.model_validate_json(file.metadata()["state"])
     except (SafetensorError, ValueError, KeyError, TypeError) as error:
         raise TrainingError(f"{path}: damaged checkpoint. Pass --restart to train this stage anew.") from error
