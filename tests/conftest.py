@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+from fake_model import FakeModel, runner
 from PIL import Image, ImageDraw
 
 COLOURS = {"red": (220, 30, 30), "green": (30, 180, 40), "blue": (30, 50, 220), "yellow": (240, 220, 20)}
@@ -114,6 +115,16 @@ def tiny_model(tmp_path_factory, tiny_recipe, scenes):
     for stage in ("restorer", "match", "source"):
         assert run_in_process("train", stage, tiny_recipe, "--images", scenes / "images", "--output", folder) == 0
     return folder
+
+
+@pytest.fixture
+def model(monkeypatch):
+    return FakeModel.installed(monkeypatch)
+
+
+@pytest.fixture
+def run(model, tmp_path, monkeypatch, capsys):
+    return runner(tmp_path, monkeypatch, capsys)
 
 
 def run_in_process(*arguments):

@@ -11,7 +11,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from fake_model import FakeModel, listing, runner
+from fake_model import listing
 from PIL import Image
 
 from raincap.media import xmp
@@ -21,16 +21,6 @@ BLANK = {"text": "Nothing can be made out in this image.", "confidence": 0.0, "b
 RDF, IPTC = "http://www.w3.org/1999/02/22-rdf-syntax-ns#", "http://iptc.org/std/Iptc4xmpCore/1.0/xmlns/"
 
 needs_exiftool = pytest.mark.skipif(not shutil.which("exiftool"), reason="needs exiftool")
-
-
-@pytest.fixture
-def model(monkeypatch):
-    return FakeModel.installed(monkeypatch)
-
-
-@pytest.fixture
-def run(model, tmp_path, monkeypatch, capsys):
-    return runner(tmp_path, monkeypatch, capsys)
 
 
 def exiftool(*arguments):

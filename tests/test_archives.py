@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from fake_model import FakeModel, listing, runner
+from fake_model import listing
 from PIL import Image
 
 from raincap.media import results_file
@@ -17,16 +17,6 @@ from raincap.media import results_file
 FILES = ["out.txt", "out.jsonl", "out.csv", "out.json", "out.html"]
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals and resource limits")
-
-
-@pytest.fixture
-def model(monkeypatch):
-    return FakeModel.installed(monkeypatch)
-
-
-@pytest.fixture
-def run(model, tmp_path, monkeypatch, capsys):
-    return runner(tmp_path, monkeypatch, capsys)
 
 
 def start(command, setup):

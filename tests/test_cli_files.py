@@ -7,20 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from fake_model import FakeModel, listing, runner
+from fake_model import listing
 from PIL import Image
 
 from raincap.media.images import load_image
-
-
-@pytest.fixture
-def model(monkeypatch):
-    return FakeModel.installed(monkeypatch)
-
-
-@pytest.fixture
-def run(model, tmp_path, monkeypatch, capsys):
-    return runner(tmp_path, monkeypatch, capsys)
 
 
 def test_one_photo_prints_the_bare_caption(run):
