@@ -29,6 +29,7 @@ import httpx
 import psutil
 
 from raincap.media.files import find_images
+from raincap.speeds import SPEEDS
 
 RAINCAP = [sys.executable, "-m", "raincap"]
 BATCH = 16
@@ -170,7 +171,7 @@ def main() -> None:
     parser.add_argument("--bad-share", type=float, default=0.1, help="the share of requests that are bad")
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--model", default="default")
-    parser.add_argument("--speed", default="balanced", choices=["accurate", "balanced", "fast", "fastest"])
+    parser.add_argument("--speed", default="balanced", choices=SPEEDS)
     arguments = parser.parse_args()
     if arguments.requests < 4 or min(arguments.photos, arguments.clients) < 1 or not 0 <= arguments.bad_share < 1:
         parser.error("it takes 4 requests, a photo, a client, and a --bad-share from 0 to below 1")

@@ -175,3 +175,9 @@ raincap.cli.main()
     done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, text=True, timeout=60)
     os.close(writer)
     assert (done.returncode, done.stderr) == (1, "")
+
+
+def test_help_lists_every_speed_and_recipe(run, monkeypatch):
+    monkeypatch.setattr("typer.rich_utils.MAX_WIDTH", 200)
+    assert "accurate|balanced|fast|fastest" in run("serve --help")[1]
+    assert "base, default, flickr8k, paper, smoke" in run("train --help")[1]

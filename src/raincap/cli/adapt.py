@@ -10,7 +10,7 @@ import typer
 
 from raincap.cli import common
 from raincap.cli import training_options as shared
-from raincap.errors import DataError, ImageError, UsageError, import_extra
+from raincap.errors import DataError, UsageError, import_extra
 from raincap.media.files import find_images
 
 _MINUTES = 30.0
@@ -98,17 +98,7 @@ def _check_output(model: str, output: Path, overwrite: bool) -> None:
 
 def _readable(photos: list[Path], folder: Path) -> list[Path]:
     """Name the photos that cannot be read, and return the rest. Decoding them small saves the budget."""
-    from raincap.media.images import load_image
-
-    usable = []
-    with common.progress("Checking photos", len(photos)) as advance:
-        for photo in photos:
-            try:
-                load_image(photo, at_least=64)
-                usable.append(photo)
-            except ImageError as error:
-                shared.say(error)
-            advance()
+    usable = shared.readable(photos, at_least=64)
     if len(usable) < 2:
         raise DataError(f"{folder}: at least two readable photos are needed, one to learn from and one to hold out.")
     return usable

@@ -1,6 +1,7 @@
 """`raincap caption`."""
 
 import math
+import re
 import sys
 from collections.abc import Generator
 from contextlib import closing
@@ -21,7 +22,6 @@ from raincap.media.video import is_video
 
 __all__ = ["Format", "Method", "caption"]
 
-_INTERRUPTED = 130
 _VIDEO_FORMATS = (Format.TEXT, Format.JSONL, Format.VTT, Format.SRT)
 _WORDS, _OUTPUT, _VIDEO, _SPEED = "What to say", "Output", "Video", "Speed"
 
@@ -47,7 +47,7 @@ def caption(
             "--format",
             metavar="NAME",
             help="text, jsonl, csv, coco, html, imagefolder, txt-sidecar or xmp-sidecar. For video: text, jsonl, vtt "
-            "or srt. By default text, or what the suffix of --output implies.",
+            "or srt. By default what the suffix of --output implies, or else text; for video, jsonl.",
             rich_help_panel=_OUTPUT,
         ),
     ] = None,
@@ -65,7 +65,7 @@ def caption(
     device: Annotated[str, _in(_SPEED, common.Device)] = "auto",
     prompt: Annotated[str | None, _in(_WORDS, common.Prompt)] = None,
     detail: Annotated[bool, _in(_WORDS, common.Detail)] = False,
-    speed: Annotated[Speed, _in(_SPEED, common.SpeedOption)] = Speed.BALANCED,
+    speed: Annotated[Speed, _in(_SPEED, common.SpeedOption)] = common.DEFAULT_SPEED,
     resume: Annotated[
         bool, typer.Option("--resume", help="Add only the photos that --output lacks.", rich_help_panel=_OUTPUT)
     ] = False,
@@ -122,15 +122,27 @@ def caption(
 
     if ray is not None:
         check_ray(ray)
-    outputs = Outputs(paths, find_images(paths), format, output)
+    outputs = Outputs(paths, _find_photos(paths), format, output)
     _caption_photos(job, outputs, overwrite=overwrite, resume=resume, ray=ray, workers=workers)
 
 
 def _are_videos(paths: list[Path]) -> bool:
     videos = [path for path in paths if is_video(path)]
+    for path in paths:  # Refused here, because a row of results would repeat the URL, password and all.
+        if re.match(r"rtsps?:/|https?:/[^/]*@" if path not in videos else r"\w\w+:/", path.as_posix(), re.IGNORECASE):
+            raise UsageError("URLs are not fetched; download the file, or follow a camera with `raincap watch`")
     if videos and len(videos) < len(paths):
         raise UsageError(f"{videos[0]} is a video; caption videos and photos in separate calls")
     return bool(videos)
+
+
+def _find_photos(paths: list[Path]) -> list[Path]:
+    try:
+        return find_images(paths)
+    except UsageError as error:
+        if video := next((file for path in paths for file in sorted(path.glob("*")) if is_video(file)), None):
+            raise UsageError(f"{error}; videos must be named, as in {video.parent / '*'}{video.suffix}") from error
+        raise
 
 
 def _caption_photos(
@@ -152,7 +164,7 @@ def _caption_photos(
             if not done:
                 raise
             report(f"interrupted; kept the results for {done} of {len(photos)} photos")
-            raise typer.Exit(_INTERRUPTED) from None
+            raise typer.Exit(common.INTERRUPTED) from None
         finally:
             destination.finish()
     common.exit_if_failed(failed, len(outputs.photos))

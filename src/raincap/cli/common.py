@@ -1,11 +1,13 @@
 """What the commands share: options, checks on outputs, progress and the exit status."""
 
+import io
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TextIO
 
 import typer
 from rich.console import Console
@@ -13,6 +15,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 
 from raincap.errors import ImageError, UsageError
 from raincap.media.results import report
+from raincap.speeds import SPEEDS
+
+INTERRUPTED = 130  # the exit status after Ctrl-C
 
 
 class Method(StrEnum):
@@ -22,12 +27,8 @@ class Method(StrEnum):
     PLAIN = "plain"
 
 
-class Speed(StrEnum):
-    ACCURATE = "accurate"
-    BALANCED = "balanced"
-    FAST = "fast"
-    FASTEST = "fastest"
-
+Speed = StrEnum("Speed", [name.upper() for name in SPEEDS])  # type: ignore[misc]
+DEFAULT_SPEED = Speed("balanced")
 
 MethodOption = Annotated[Method, typer.Option(help="How to deal with the rain; plain ignores it.")]
 SpeedOption = Annotated[Speed, typer.Option(help="fast and fastest give up some accuracy for speed.")]
@@ -71,6 +72,18 @@ def _identity(path: Path) -> tuple[int, int] | None:
     except OSError:
         return None
     return status.st_dev, status.st_ino
+
+
+def is_stream(output: Path) -> bool:
+    """A pipe or a device, which is written to and never replaced."""
+    return output.is_char_device() or output.is_fifo()
+
+
+def stdout() -> TextIO:
+    """Results are UTF-8 whatever the locale."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    return sys.stdout
 
 
 def errors_if_none_readable(photos: Iterable[Path]) -> list[ImageError]:

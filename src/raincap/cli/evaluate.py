@@ -27,7 +27,10 @@ class TableFormat(StrEnum):
 
 def evaluate(
     captions: Annotated[
-        Path, typer.Argument(help="A caption file, a folder that holds one, or a folder with input/ and target/.")
+        Path,
+        typer.Argument(
+            metavar="CAPTIONS", help="A caption file, a folder that holds one, or a folder with input/ and target/."
+        ),
     ],
     images: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The photos, if they are not beside the captions.")
@@ -64,7 +67,7 @@ def evaluate(
     ] = None,
     overwrite: common.Overwrite = False,
     device: common.Device = "auto",
-    speed: common.SpeedOption = common.Speed.BALANCED,
+    speed: common.SpeedOption = common.DEFAULT_SPEED,
     severity: Annotated[
         list[float] | None,
         typer.Option(metavar="X", help="Multiplies the veil and the streaks. Repeat it for several.", show_default="1"),

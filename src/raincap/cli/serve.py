@@ -30,7 +30,7 @@ def serve(
     batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Most photos captioned together.")] = 16,
     model: common.Model = "default",
     method: common.MethodOption = common.Method.MATCHED,
-    speed: common.SpeedOption = common.Speed.BALANCED,
+    speed: common.SpeedOption = common.DEFAULT_SPEED,
     device: common.Device = "auto",
 ) -> None:
     """Serve a web page, an upload API and an OpenAI-compatible API."""

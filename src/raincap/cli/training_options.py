@@ -22,7 +22,9 @@ if TYPE_CHECKING:
     from raincap.training.loop import RunOptions
     from raincap.training.recipe import Recipe
 
-RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A TOML file, or default, paper, flickr8k or smoke.")]
+_RECIPES = ", ".join(sorted(file.stem for file in Path(__file__).parents[1].glob("recipes/*.toml")))
+
+RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help=f"A TOML file, or one of: {_RECIPES}.")]
 Changes = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a recipe key, such as seed=1.")
 ]
@@ -44,7 +46,7 @@ def say(message: object) -> None:
         report(str(message))
 
 
-def readable(photos: Sequence[Path]) -> list[Path]:
+def readable(photos: Sequence[Path], *, at_least: int | None = None) -> list[Path]:
     """Name the photos that cannot be read now, rather than hours into the run, and return the rest."""
     from raincap.media.images import load_image
 
@@ -52,7 +54,7 @@ def readable(photos: Sequence[Path]) -> list[Path]:
     with common.progress("Checking photos", len(photos), show=is_first_process()) as advance:
         for photo in photos:
             try:
-                load_image(photo)
+                load_image(photo, at_least=at_least)
                 usable.append(photo)
             except ImageError as error:
                 say(error)

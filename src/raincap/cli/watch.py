@@ -11,9 +11,7 @@ import typer
 import raincap
 from raincap.cli import common
 from raincap.errors import UsageError
-from raincap.media.results import one_line
-
-_INTERRUPTED = 130
+from raincap.media.results import Result, one_line
 
 
 class LiveFormat(StrEnum):
@@ -28,7 +26,7 @@ def watch(
         typer.Argument(
             metavar="SOURCE",
             envvar="RAINCAP_SOURCE",
-            help="An rtsp:// or http:// URL, a webcam's number, or a folder that a camera writes into.",
+            help="An rtsp(s):// or http(s):// URL, a webcam's number, or a folder that a camera writes into.",
         ),
     ],
     every: Annotated[float, typer.Option(metavar="SECONDS", help="Look at the newest frame this often.")] = 1.0,
@@ -38,9 +36,12 @@ def watch(
     retries: Annotated[
         int | None, typer.Option(min=0, metavar="N", help="Give up after N failed reconnections; by default, never.")
     ] = None,
+    insecure: Annotated[
+        bool, typer.Option("--insecure", help="Accept any TLS certificate, such as a camera's self-signed one.")
+    ] = False,
     model: common.Model = "default",
     method: common.MethodOption = common.Method.MATCHED,
-    speed: common.SpeedOption = common.Speed.BALANCED,
+    speed: common.SpeedOption = common.DEFAULT_SPEED,
     prompt: common.Prompt = None,
     detail: common.Detail = False,
     device: common.Device = "auto",
@@ -48,7 +49,6 @@ def watch(
     """Follow a camera, and caption it whenever the scene changes."""
     from raincap.video import watching
     from raincap.video.sampling import check_interval
-    from raincap.video.subtitles import caption_fields
 
     if len(sources) > 1:
         raise UsageError(f"watch follows one source, not {len(sources)}; run it once for each camera")
@@ -63,12 +63,14 @@ def watch(
         prompt=prompt,
         detail=detail,
         retries=retries,
+        verify=not insecure,
     )
     try:
         with closing(captions):
             for live in islice(captions, count):
                 time = live.time.isoformat(timespec="milliseconds")
-                row = {"time": time, "source": live.source, **caption_fields(live.caption)}
-                print(json.dumps(row) if format == LiveFormat.JSONL else f"{time}\t{one_line(live.text)}", flush=True)
+                row = {"time": time, "source": live.source, **Result.of(live.caption).fields()}
+                line = json.dumps(row) if format == LiveFormat.JSONL else f"{time}\t{one_line(live.text)}"
+                print(line, file=common.stdout(), flush=True)
     except KeyboardInterrupt:
-        raise typer.Exit(_INTERRUPTED) from None
+        raise typer.Exit(common.INTERRUPTED) from None

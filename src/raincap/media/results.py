@@ -55,6 +55,11 @@ class Result:
         )
         return cls(caption.text, caption.method, visibility, confidence, bool(getattr(caption, "blank", False)))
 
+    def fields(self) -> dict[str, object]:
+        """As they are named in a row of results."""
+        fields = asdict(self)
+        return {"caption": fields.pop("text"), **fields}
+
     @property
     def doubt(self) -> str | None:
         """Why a reader should not rely on the text, if there is a reason."""
@@ -129,8 +134,7 @@ class TextWriter(Writer):
 
 class _JsonLines(Writer):
     def _caption(self, path: Path, caption: Result) -> None:
-        fields = asdict(caption)
-        self._row({"path": str(path), "caption": fields.pop("text"), **fields})
+        self._row({"path": str(path), **caption.fields()})
 
     def _error(self, path: Path, error: ImageError) -> None:
         self._row({"path": str(path), "error": str(error)})
