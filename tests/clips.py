@@ -2,7 +2,9 @@
 
 import base64
 import socketserver
+import ssl
 import struct
+import subprocess
 import threading
 from contextlib import contextmanager, suppress
 from fractions import Fraction
@@ -67,6 +69,7 @@ class _Camera(socketserver.StreamRequestHandler):
         self.server.connections += 1
         with suppress(OSError):
             while line := self.rfile.readline().decode():
+                self.server.requests += 1
                 verb, target, protocol = line.split()
                 headers = dict(each.decode().strip().split(": ", 1) for each in iter(self.rfile.readline, b"\r\n"))
                 self.head = protocol, headers.get("CSeq", 0)
@@ -81,6 +84,9 @@ class _Camera(socketserver.StreamRequestHandler):
         return True
 
     def on_get(self, target):
+        if target in self.server.files:
+            self.reply("200 OK", f"Content-Length: {len(self.server.files[target])}", body=self.server.files[target])
+            return
         show = next(self.server.shows, [])
         if target.endswith(".jpg"):
             photo = jpeg(show[0])
@@ -118,9 +124,23 @@ class _Camera(socketserver.StreamRequestHandler):
                 self.wfile.write(b"$\0" + struct.pack(">H", len(packet)) + packet)
 
 
+def self_signed(stem, name="IP:127.0.0.1"):
+    """A new certificate, with its key beside it."""
+    options = f"-newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 1 -subj /CN={stem.name}".split()
+    files = ["-keyout", stem.with_suffix(".key"), "-out", stem.with_suffix(".pem")]
+    command = ["openssl", "req", "-x509", *options, "-addext", f"subjectAltName={name}", *files]
+    subprocess.run(command, check=True, capture_output=True)
+    return stem.with_suffix(".pem")
+
+
 @contextmanager
-def camera(shows=()):
+def camera(shows=(), certificate=None):
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), _Camera) as server:
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(certificate, certificate.with_suffix(".key"))
+            server.socket = context.wrap_socket(server.socket, server_side=True)
+        server.files, server.requests = {}, 0
         server.daemon_threads, server.shows, server.connections = True, iter(shows), 0
         server.host = f"127.0.0.1:{server.server_address[1]}"
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()

@@ -1,6 +1,8 @@
 import json
 import logging
 import os
+import re
+import shutil
 import socket
 import threading
 import traceback
@@ -11,7 +13,7 @@ from urllib.parse import quote
 import av
 import numpy as np
 import pytest
-from clips import BLUE, GREEN, PASSWORD, RED, YELLOW, ColourNamer, camera, jpeg, scene, write_clip
+from clips import BLUE, GREEN, PASSWORD, RED, YELLOW, ColourNamer, camera, jpeg, scene, self_signed, write_clip
 from conftest import run_in_process
 
 import raincap
@@ -19,6 +21,8 @@ from raincap.video import VideoError, folders, streams, watch
 from raincap.video.urls import without_secrets
 
 LOGIN = f"admin:{quote(PASSWORD, safe='')}"
+
+needs_openssl = pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl on the PATH")
 
 
 @pytest.fixture(autouse=True)
@@ -90,6 +94,41 @@ def test_it_gives_up_on_a_dead_or_silent_camera_when_asked(listening, cause, mon
     said = capfd.readouterr().err
     assert cause in said and "s3cret" not in said + caplog.text
     assert caplog.text.count("trying again") == 2
+
+
+@needs_openssl
+@pytest.mark.parametrize("scheme", ["https", "rtsps"])
+@pytest.mark.parametrize(
+    "name, trusted, options, cause",
+    [
+        ("IP:127.0.0.1", "camera.pem", [], None),
+        ("IP:127.0.0.1", "other.pem", ["--insecure"], None),
+        ("IP:127.0.0.1", "other.pem", [], "self.signed.*--insecure"),
+        ("IP:127.0.0.1", "missing.pem", [], "self.signed"),
+        ("IP:127.0.0.1", "camera.key", [], "camera.key holds no certificate"),
+        ("DNS:gate.example", "camera.pem", [], "mismatch"),
+    ],
+)
+def test_certificates_are_checked(scheme, name, trusted, options, cause, tmp_path, monkeypatch, capfd, caplog):
+    self_signed(tmp_path / "other")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / trusted))
+    with camera([[RED] * 30], self_signed(tmp_path / "camera", name)) as server:
+        url = f"{scheme}://{LOGIN}@{server.host}/video"
+        status = run_in_process("watch", url, "--count", 1, "--retries", 1, "--every", 0.01, *options)
+    out, err = capfd.readouterr()
+    if cause:
+        assert (status, out, server.requests, caplog.text) == (1, "", 0, "")
+        assert re.search(cause, err) and "s3cret" not in err
+    else:
+        assert (status, json.loads(out)["caption"]) == (0, "red")
+
+
+def test_it_reads_hls(tmp_path):
+    with camera() as server:
+        server.files["/live.m3u8"] = b"#EXTM3U\n#EXT-X-TARGETDURATION:2\n#EXTINF:2,\n0.ts\n#EXT-X-ENDLIST\n"
+        server.files["/0.ts"] = write_clip(tmp_path / "0.ts", [scene(GREEN)] * 20).read_bytes()
+        with closing(watch(ColourNamer(), f"http://{LOGIN}@{server.host}/live.m3u8", retries=0)) as captions:
+            assert next(captions).text == "green"
 
 
 def test_mistyped_sources_keep_their_passwords(capfd):

@@ -1,5 +1,6 @@
 """A network camera or a webcam. A thread decodes it without pause and keeps only the newest frames."""
 
+import errno
 import logging
 import sys
 import threading
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from raincap.video.certificates import certificate_fault, tls_options
 from raincap.video.frames import DECODER_OPTIONS, SELF_CONTAINED, Decoder, Frame, Picture, VideoError, import_av
 from raincap.video.sampling import BURST_FRAMES, BURST_SECONDS
 from raincap.video.urls import check_url, without_secrets
@@ -49,8 +51,8 @@ class Stream:
         self._failure: Exception | None = None
 
     @classmethod
-    def at_url(cls, url: str) -> "Stream":
-        return cls(check_url(url), without_secrets(url), None, _NETWORK_ONLY)
+    def at_url(cls, url: str, *, verify: bool = True) -> "Stream":
+        return cls(check_url(url), without_secrets(url), None, _NETWORK_ONLY | tls_options(verify=verify))
 
     @classmethod
     def of_webcam(cls, device: str) -> "Stream":
@@ -124,6 +126,9 @@ class Stream:
         except self._av.FFmpegError as error:  # Only its strerror is safe: the error itself holds the URL.
             if time.monotonic() - self._heard >= TIMEOUT:  # For RTSP, FFmpeg calls this "invalid data".
                 return f"no picture for {TIMEOUT:g} s", False
+            checked = error.errno == errno.EIO and self._options.get("tls_verify") == "1"
+            if checked and (fault := certificate_fault(self._address, TIMEOUT)):
+                return fault, True
             return error.strerror, self._format is not None or type(error).__name__ in _REFUSALS
         except VideoError as error:
             return str(error).removeprefix(f"{self.name}: "), True

@@ -1,7 +1,7 @@
 """Camera addresses, and how to name one without its password."""
 
 import re
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from raincap.errors import UsageError
 
@@ -20,13 +20,18 @@ def without_secrets(address: str) -> str:
     return address[:start] + ("***" if at >= 0 else "") + shown + ("***" if tail and shown else "")
 
 
+def host_and_path(url: str) -> SplitResult:
+    """Parsed without the login, in which a bracket would pass for part of an IPv6 address."""
+    return urlsplit("//" + re.sub(r"^[^/?#]*@", "", url.partition("://")[2]))
+
+
 def check_url(url: str) -> str:
     """The URL as FFmpeg wants it, with its scheme in lower case."""
     scheme, _, rest = url.partition("://")
     if scheme.lower() not in SCHEMES:
         raise UsageError(f"{without_secrets(url)}: a stream's URL must begin with one of {', '.join(SCHEMES)}")
     try:
-        parts = urlsplit("//" + re.sub(r"^[^/?#]*@", "", rest))
+        parts = host_and_path(url)
         usable = bool(parts.hostname) and parts.port != 0
     except ValueError:  # Its message quotes the URL.
         usable = False

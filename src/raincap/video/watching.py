@@ -34,11 +34,11 @@ class LiveCaption:
         return self.caption.text
 
 
-def find_source(source: str | os.PathLike[str]) -> Stream | Folder:
+def find_source(source: str | os.PathLike[str], *, verify: bool = True) -> Stream | Folder:
     """Work out what `source` names. Nothing is opened yet."""
     name = os.fsdecode(source)
     if "://" in name:
-        return Stream.at_url(name)
+        return Stream.at_url(name, verify=verify)
     if os.path.isdir(name):  # noqa: PTH112  Unlike Path.is_dir, this never raises an error that quotes the name.
         return Folder(Path(name))
     if name.isdecimal() or name.startswith(("webcam:", "/dev/video", "/dev/v4l/")):
@@ -58,16 +58,17 @@ def watch(
     prompt: str | None = None,
     detail: bool = False,
     retries: int | None = None,
+    verify: bool = True,
 ) -> Generator[LiveCaption, None, None]:
     """Follow an RTSP or HTTP URL, a webcam or a folder, and yield a caption whenever it says something new.
 
     It looks at the newest frame at most once in `every` seconds, so it never falls behind. It raises VideoError if
     the camera refuses the first connection, or after `retries` reconnections in a row have failed; None never gives
-    up. Close the generator to let go of the camera.
+    up. `verify=False` accepts any TLS certificate. Close the generator to let go of the camera.
     """
     check_interval(every)
     selector, said = Selector(combine=combine), None
-    with closing(find_source(source).glimpses(every, retries)) as glimpses:
+    with closing(find_source(source, verify=verify).glimpses(every, retries)) as glimpses:
         for glimpse in glimpses:
             due = time.monotonic() + every
             if photo := selector.choose(glimpse.burst):

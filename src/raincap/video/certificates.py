@@ -1,0 +1,42 @@
+"""Checking a camera's TLS certificate. FFmpeg does it, but only when asked, and does not say what it found."""
+
+import socket
+import ssl
+
+from raincap.errors import import_extra
+from raincap.video.urls import host_and_path
+
+_PORTS = {"https": 443, "rtsps": 322}
+
+
+def tls_options(*, verify: bool) -> dict[str, str]:
+    """They are for every URL, since a plain one may redirect."""
+    return {"tls_verify": "1", "ca_file": _trusted()} if verify else {"tls_verify": "0"}
+
+
+def certificate_fault(url: str, timeout: float) -> str | None:
+    """Why the certificate at `url` is not trusted, if it is not. This only shakes hands, and sends no password."""
+    scheme = url.partition("://")[0]
+    if scheme not in _PORTS:
+        return None
+    place, context = host_and_path(url), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        context.load_verify_locations(_trusted())
+    except OSError:
+        return f"{_trusted()} holds no certificate in PEM format"
+    try:
+        with socket.create_connection((place.hostname, place.port or _PORTS[scheme]), timeout) as connection:
+            context.wrap_socket(connection, server_hostname=place.hostname).close()
+    except ssl.SSLCertVerificationError as error:
+        return (
+            f"its certificate is not trusted ({error.verify_message.rstrip('.')}). "
+            "Set SSL_CERT_FILE to a certificate that you trust, or pass --insecure"
+        )
+    except (OSError, UnicodeError):
+        pass  # FFmpeg's own message will do.
+    return None
+
+
+def _trusted() -> str:
+    """SSL_CERT_FILE, or the system's list. PyAV's FFmpeg would look only where the system that built it kept one."""
+    return ssl.get_default_verify_paths().cafile or import_extra("certifi", "video", "Watching a stream").where()
