@@ -253,3 +253,21 @@ def test_depth_maps_are_used(run):
 def test_wrong_usage_writes_nothing(run, options):
     assert run(f"in --output out {options}")[0] == 2
     assert not Path("out").exists()
+
+
+def test_a_second_run_on_a_folder_is_refused_until_the_first_is_killed(run):
+    assert run("in --output whole")[0] == 0
+    waiting = KILLED_AT_THE_THIRD_PHOTO.replace("os._exit(9)", "print(flush=True), input()")
+    command = [sys.executable, "-c", waiting, "synth", "in", "--output", "rainy", "--workers", "1"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as first:
+        try:
+            assert first.stdout.readline().isspace()
+            Path("link").symlink_to("rainy")
+            for options in ("rainy", "rainy --seed 1 --overwrite", "link"):
+                status, message = run(f"in --output {options}")
+                assert (status, "another run is writing" in message) == (2, True)
+            assert len(list(Path("rainy").glob(".*.partial"))) == 1  # The first run's file in progress is left alone.
+        finally:
+            first.kill()
+    assert run("in --output rainy")[0] == 0
+    assert tree("rainy") == tree("whole")

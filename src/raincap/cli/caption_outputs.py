@@ -1,19 +1,18 @@
 """Where `raincap caption` sends its results: a stream, a results file or sidecars."""
 
-import io
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import Protocol, TextIO
+from typing import Protocol
 
 from raincap.cli import common
 from raincap.errors import ImageError, UsageError
 from raincap.media.imagefolder import METADATA, ImageFolderWriter, name_within
+from raincap.media.locks import locked
 from raincap.media.results import CaptionLike, open_writer, report
-from raincap.media.results_file import OpenWriter, ResultsFile, locked
+from raincap.media.results_file import OpenWriter, ResultsFile
 
 
 class Format(StrEnum):
@@ -65,10 +64,10 @@ class Outputs:
         """Yield the destination, and the photos that it still lacks."""
         if self.format in _SIDECARS:
             yield self._sidecars(overwrite)
-        elif self.file is None or self.file.is_char_device() or self.file.is_fifo():  # These are never replaced.
+        elif self.file is None or common.is_stream(self.file):
             if resume:
                 raise UsageError("--resume needs --output FILE")
-            with self.file.open("w", encoding="utf-8") if self.file else nullcontext(_stdout()) as stream:
+            with self.file.open("w", encoding="utf-8") if self.file else nullcontext(common.stdout()) as stream:
                 yield _Stream(partial(self._writer(), stream, self.photos)), self.photos
         else:
             common.check_outputs([self.file], self.photos, overwrite=True)
@@ -94,7 +93,7 @@ class Outputs:
     def _sidecars(self, overwrite: bool) -> tuple[Destination, list[Path]]:
         from raincap.media.sidecars import SidecarWriter
 
-        writer = SidecarWriter(_stdout(), self.photos, _SIDECARS[self.format], overwrite=overwrite)
+        writer = SidecarWriter(common.stdout(), self.photos, _SIDECARS[self.format], overwrite=overwrite)
         pending = [photo for photo in self.photos if not writer.is_captioned(photo)]
         if kept := len(self.photos) - len(pending):
             report(f"{kept} of {len(self.photos)} photos already have a caption; --overwrite replaces those")
@@ -115,12 +114,6 @@ class _Stream:
     def finish(self) -> None:
         if self._writer:
             self._writer.finish()
-
-
-def _stdout() -> TextIO:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")
-    return sys.stdout
 
 
 def _metadata_file(paths: Sequence[Path], photos: Sequence[Path], output: Path | None) -> Path:

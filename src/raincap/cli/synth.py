@@ -10,10 +10,13 @@ from raincap.cli import common
 from raincap.cluster.session import check_ray
 from raincap.errors import UsageError
 from raincap.media.files import find_images
+from raincap.media.locks import FOLDER_LOCK, locked_folder
 from raincap.media.results import report
 
 if TYPE_CHECKING:
     from raincap.datasets.captions import CaptionedImage
+    from raincap.datasets.rainy_set import SynthJob
+    from raincap.weather.depth_sources import DepthSource
 
 _CAPTION_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".txt", ".token")
 _MOST_WORKERS = 8  # by default
@@ -70,14 +73,21 @@ def synth(
         bright_is_near=bright_is_near,
         layers=layers or bool(items[0].captions),
     )
-    job = SynthJob(items, output, settings, overwrite=overwrite)
     source = open_depth(depth, bright_is_near=bright_is_near, device=device)
-    inputs = [*paths, *job.sources.values(), *(source.files if isinstance(source, DepthMaps) else ())]
-    common.check_outputs(job.touched, [*inputs, captions] if captions else inputs, overwrite=True)
-    common.check_outputs(job.foreign, (), overwrite=overwrite)
+    common.check_outputs([output / FOLDER_LOCK], (), overwrite=True)
+    with locked_folder(output):  # Before the plan, which rests on what the folder holds.
+        job = SynthJob(items, output, settings, overwrite=overwrite)
+        inputs = [*paths, *job.sources.values(), *(source.files if isinstance(source, DepthMaps) else ())]
+        common.check_outputs(job.touched, [*inputs, captions] if captions else inputs, overwrite=True)
+        common.check_outputs(job.foreign, (), overwrite=overwrite)
+        if done := len(items) - len(job.pending):
+            report(f"{done} of {len(items)} photos are already done")
+        failed = _run(job, source, device, ray, workers)
+    common.exit_if_failed(failed, len(items))
 
-    if done := len(items) - len(job.pending):
-        report(f"{done} of {len(items)} photos are already done")
+
+def _run(job: "SynthJob", source: "DepthSource", device: str, ray: str | None, workers: int | None) -> int:
+    """Returns the number of photos that failed."""
     if ray is None or not job.pending:
         errors = job.run(source, workers or min(os.cpu_count() or 1, _MOST_WORKERS))
     else:
@@ -91,7 +101,7 @@ def synth(
                 report(error)
                 failed += 1
             advance()
-    common.exit_if_failed(failed, len(items))
+    return failed
 
 
 def _read_items(paths: list[Path], output: Path, captions: Path | None, split: str | None) -> "list[CaptionedImage]":

@@ -1,51 +1,30 @@
 """A results file that grows a whole row at a time, belongs to one run at a time, and can be resumed."""
 
-import hashlib
 import io
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
 from raincap.errors import ImageError, RaincapError, UsageError
 from raincap.media.files import place_of
+from raincap.media.locks import beside
 from raincap.media.results import CaptionLike, Writer
 from raincap.media.row_log import START_AFRESH, Row, read_log, whole_rows, write_log
 from raincap.storage import atomic_path, write_atomically
 
 OpenWriter = Callable[[TextIO, Sequence[Path]], Writer]
 
-_LONGEST_NAME = 240  # bytes, to leave room for the hidden files' suffixes
-
-
-@contextmanager
-def locked(output: Path) -> Iterator[None]:
-    """Refuse a second run on `output`. The system lets go of the lock however this run ends."""
-    from filelock import FileLock, Timeout
-
-    file = _beside(output.resolve(), "lock")
-    file.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        held = FileLock(file, timeout=0).acquire()
-    except Timeout as error:
-        raise UsageError(f"another run is writing {output}; wait for it or choose another --output") from error
-    with held:
-        try:
-            yield
-        finally:
-            with suppress(OSError):  # Windows cannot delete an open file.
-                file.unlink()
-
 
 class ResultsFile:
-    """Use it under `locked`. It writes nothing until the first result, and is well formed after each."""
+    """Use it under `locks.locked`. It writes nothing until the first result, and is well formed after each."""
 
     def __init__(
         self, path: Path, photos: Sequence[Path], writer: OpenWriter, settings: Mapping[str, object], *, resume: bool
     ) -> None:
         self.name, self.path, self.settings = path, path.resolve(), settings
-        self._log_path = _beside(self.path, "raincap")
+        self._log_path = beside(self.path, "raincap")
         self._buffer = io.StringIO()
         self._ending = writer(io.StringIO(), photos).ending.encode()
         self._rows = self._read() if resume and self.path.exists() and self.path.stat().st_size else []
@@ -147,12 +126,6 @@ class ResultsFile:
             raise RaincapError(
                 f"cannot write {self.name}: {error.strerror or error}. Once that is mended, go on with --resume"
             ) from error
-
-
-def _beside(output: Path, suffix: str) -> Path:
-    name = os.fsencode(output.name)
-    stem = output.name if len(name) <= _LONGEST_NAME else hashlib.sha256(name).hexdigest()
-    return output.with_name(f".{stem}.{suffix}")
 
 
 def _write_all(file: BinaryIO, content: bytes) -> None:
