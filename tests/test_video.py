@@ -233,6 +233,36 @@ def test_several_videos_get_a_subtitle_file_each(clip, tmp_path):
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["clip.srt"]
 
 
+def test_subtitles_warn_of_a_doubtful_caption(clip, capsys):
+    class UnsureOfGreen(ColourNamer):
+        def caption(self, photo, **options):
+            caption = super().caption(photo, **options)
+            caption.confidence = 0.1 if caption.text == "green" else 0.9
+            return caption
+
+    assert command([clip], UnsureOfGreen(), format="vtt") == 0
+    [warning] = capsys.readouterr().err.splitlines()
+    assert "clip.mp4 at 00:00:02.000: low confidence (0.10)" in warning
+
+
+def test_one_video_goes_into_a_new_folder_as_several_do(clip, tmp_path):
+    assert command([clip], format="srt", output=tmp_path / "out") == 0
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["clip.srt"]
+
+
+@pytest.mark.parametrize("form", ["rtsp://{}/live", "HTTP://{}/a.mp4", "https://{}/snapshot.jpg"])
+def test_caption_sends_a_cameras_url_to_watch_without_repeating_it(form, capsys):
+    with camera() as server:
+        assert run_in_process("caption", form.format(f"admin:s3cret@{server.host}"), "--format", "jsonl") == 2
+    out, err = capsys.readouterr()
+    assert (out, server.connections) == ("", 0) and "raincap watch" in err and "s3cret" not in err
+
+
+def test_a_folder_of_videos_says_how_to_name_them(clip, capsys):
+    assert run_in_process("caption", clip.parent) == 2
+    assert str(clip.parent / "*.mp4") in capsys.readouterr().err
+
+
 def test_outputs_are_not_lost(clip, tmp_path):
     (older := tmp_path / "a.vtt").write_text("older")
     with pytest.raises(UsageError, match="already exists"):

@@ -1,8 +1,6 @@
 """`raincap caption`, for videos."""
 
-import io
 import math
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -21,7 +19,6 @@ if TYPE_CHECKING:
     from raincap.captioner import Captioner
 
 _SUFFIXES = {"text": ".txt", "jsonl": ".jsonl", "vtt": ".vtt", "srt": ".srt"}
-_INTERRUPTED = 130
 
 
 class _NothingToKeep(Exception):
@@ -50,7 +47,7 @@ def caption_videos(
     check_interval(every)
     format = _choose_format(format, output)
     plan = _plan_outputs(videos, format, None if output == Path("-") else output)
-    common.check_outputs([path for path in plan if path and not _is_stream(path)], videos, overwrite=overwrite)
+    common.check_outputs([path for path in plan if path and not common.is_stream(path)], videos, overwrite=overwrite)
     load = cache(load)
 
     def write(video: Path, writer: TimedWriter) -> None:
@@ -86,7 +83,7 @@ def caption_videos(
                 raise _NothingToKeep
         if interrupted:
             report("interrupted; kept the captions so far")
-            raise typer.Exit(_INTERRUPTED)
+            raise typer.Exit(common.INTERRUPTED)
     if failed:
         if len(videos) > 1:
             report(f"{failed} of {len(videos)} videos failed")
@@ -104,25 +101,20 @@ def _choose_format(format: str | None, output: Path | None) -> str:
 
 def _plan_outputs(videos: list[Path], format: str, output: Path | None) -> dict[Path | None, list[Path]]:
     """Each output, and the videos that go into it."""
-    several_tracks = format in ("vtt", "srt") and len(videos) > 1
-    if output and (output.is_dir() or (several_tracks and not output.suffix)):
+    subtitles = format in ("vtt", "srt")
+    # However many videos there are, or `*.mp4` would make a folder one day and a file the next.
+    if output and (output.is_dir() or (subtitles and not output.suffix and not output.exists())):
         return {output / (stem + _SUFFIXES[format]): [video] for video, stem in output_names(videos, tags=()).items()}
-    if several_tracks:
+    if subtitles and len(videos) > 1:
         raise UsageError(f"one {format} file holds one video; for {len(videos)} videos, give --output a folder")
     return {output: videos}
-
-
-def _is_stream(output: Path) -> bool:
-    return output.is_char_device() or output.is_fifo()
 
 
 @contextmanager
 def _open_output(output: Path | None) -> Iterator[TextIO]:
     if output is None:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(encoding="utf-8")
-        yield sys.stdout
-    elif _is_stream(output):
+        yield common.stdout()
+    elif common.is_stream(output):
         with output.open("w", encoding="utf-8") as stream:
             yield stream
     else:

@@ -3,14 +3,11 @@
 import html
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, TextIO
+from typing import TextIO
 
-from raincap.media.results import one_line, report
+from raincap.media.results import Result, one_line, report
 from raincap.video.frames import VideoError
 from raincap.video.timeline import TimedCaption
-
-if TYPE_CHECKING:
-    from raincap.captioner import Caption
 
 # SRT has no escapes, and players obey <tags>, {\overrides} and \N in it. So those marks become look-alikes.
 _SRT_MARKS = str.maketrans("<>{}\\", "‹›｛｝＼")
@@ -28,6 +25,8 @@ class TimedWriter:
             self.stream.write("WEBVTT\n\n")
         self.captions += 1
         print(self._entry(path, timed), file=self.stream, flush=True)
+        if self.format != "jsonl" and (doubt := Result.of(timed.caption).doubt):  # No other has a place for it.
+            report(f"{path} at {_clock(timed.start)}: {doubt}")
 
     def fail(self, path: Path, error: VideoError) -> None:
         report(error)
@@ -37,7 +36,7 @@ class TimedWriter:
     def _entry(self, path: Path, timed: TimedCaption) -> str:
         if self.format == "jsonl":
             times = {"start": round(timed.start, 3), "end": round(timed.end, 3)}
-            return json.dumps({"path": str(path), **times, **caption_fields(timed.caption)})
+            return json.dumps({"path": str(path), **times, **Result.of(timed.caption).fields()})
         start, end = _clock(timed.start), _clock(timed.end)
         text = one_line(" ".join(timed.text.split())) or "…"  # An empty line would end the cue.
         if self.format == "vtt":
@@ -45,12 +44,6 @@ class TimedWriter:
         if self.format == "srt":
             return f"{self.captions}\n{start} --> {end}\n".replace(".", ",") + f"{text.translate(_SRT_MARKS)}\n"
         return (f"{one_line(path)}\t" if self.named else "") + f"{start}\t{end}\t{text}"
-
-
-def caption_fields(caption: "Caption") -> dict[str, object]:
-    figures = {"visibility": caption.visibility, "confidence": caption.confidence}
-    rounded = {name: None if value is None else round(float(value), 3) for name, value in figures.items()}
-    return {"caption": caption.text, "method": caption.method, **rounded, "blank": caption.blank}
 
 
 def _clock(seconds: float) -> str:
