@@ -58,6 +58,12 @@ def test_txt_sidecars_keep_what_is_there_unless_asked(run, model):
     assert {path: path.read_bytes() for path in photos} == photos
 
 
+def test_a_sidecar_with_its_suffix_in_capitals_is_the_sidecar(run):
+    Path("in/a.TXT").write_text("Mine.")
+    assert "1 of 3 photos already have a caption" in run("caption in --format txt-sidecar")[2]
+    assert listing("in") == ["a.TXT", "a.png", "b.png", "b.txt", "c.png", "c.txt"]
+
+
 def test_namesakes_get_their_own_sidecars_even_in_separate_runs(run):
     Image.new("RGB", (9, 5)).save("in/a.jpg")
     Image.new("RGB", (8, 5)).save("in/a.jpg.png")

@@ -125,10 +125,16 @@ def sidecar_names(photos: Iterable[Path], suffix: str) -> dict[Path, Path]:
         images = {path for path in present if path.suffix.lower() in SUFFIXES | _EVERY_RAW_SUFFIX}.union(named)
         claims = Counter(name for image in images for name in {_fold(image.stem), _fold(image.name)})
         for photo in named:
-            long = folder / (photo.name + suffix)
+            long, short = (_as_spelt(folder, stem, suffix, present) for stem in (photo.name, photo.stem))
             shared = claims[_fold(photo.stem)] > 1 or photo.suffix.lower() == suffix
-            names[photo] = long if shared or long in present else folder / (photo.stem + suffix)
+            names[photo] = long if shared or long in present else short
     return names
+
+
+def _as_spelt(folder: Path, stem: str, suffix: str, present: set[Path]) -> Path:
+    """`A.XMP` is the sidecar too. A second one would hide it, or replace it on a disk that ignores letter case."""
+    lower, upper = folder / (stem + suffix), folder / (stem + suffix.upper())
+    return upper if upper in present and lower not in present else lower
 
 
 def _qualify(group: list[Path]) -> Iterator[tuple[Path, str]]:
