@@ -171,3 +171,9 @@ def test_a_damaged_or_unsuitable_model_says_so(tiny, tmp_path):
     (folder / "config.json").write_text('{"model_type": "dinov2"}')
     with pytest.raises(ModelError, match="'dinov2' model"):
         open_depth(str(folder))
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 2, 3), (1, 2, 3, 1)])
+def test_an_array_may_be_a_models_batch_of_one(tmp_path, shape):
+    np.save(tmp_path / "a.npy", np.arange(6.0).reshape(shape))
+    assert open_depth(str(tmp_path))(Image.new("RGB", (3, 2)), tmp_path / "a.jpg").tolist() == [[0, 1, 2], [3, 4, 5]]

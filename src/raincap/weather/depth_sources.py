@@ -110,8 +110,10 @@ def _read_array(file: Path) -> Pixels:
     except Exception as error:  # A damaged header raises whatever its parser does.
         raise ImageError(f"{file}: not a readable array of numbers ({error})") from error
     shape = array.shape
-    if array.ndim == 3 and 1 in (shape[0], shape[2]):
-        array = array[..., 0] if shape[2] == 1 else array[0]
+    if array.ndim == 4 and shape[0] == 1:  # A batch of one, as a depth model gives it.
+        array = array[0]
+    if array.ndim == 3 and 1 in (array.shape[0], array.shape[2]):
+        array = array[..., 0] if array.shape[2] == 1 else array[0]
     if array.ndim != 2 or array.dtype.kind not in "uif" or not 0 < array.size <= MAX_PIXELS:
         raise ImageError(f"{file}: expected H×W numbers, not {array.dtype} of shape {shape}")
     with np.errstate(over="ignore"):  # What overflows is refused as infinite.
