@@ -124,3 +124,12 @@ def test_unusable_results_get_a_message(score, content, message):
 
 def test_wrong_usage_exits_2(score):
     assert score(format="xml")[0] == 2
+
+
+def test_a_rainy_copy_beside_the_photos_does_not_stop_it(score):
+    for copy in (Path(top, name) for top in ("photos", "rainy") for name in NAMES):
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.touch()
+    write_results({f"rainy/{name}": text for name, text in CAPTIONS.items()})
+    code, found, err = score()
+    assert (code, err, found["images"], found["CIDEr"]) == (0, "", 12, pytest.approx(10))

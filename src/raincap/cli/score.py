@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,6 +15,7 @@ from raincap.evaluation.columns import text_table
 from raincap.media.results import one_line, report
 
 if TYPE_CHECKING:
+    from raincap.datasets.captions import CaptionedImage
     from raincap.evaluation.metrics import Scores
     from raincap.evaluation.predictions import Matching
 
@@ -53,11 +55,10 @@ def score(
     format: Annotated[ScoreFormat, typer.Option(help="json has the COCO scorer's keys.")] = ScoreFormat.TEXT,
 ) -> None:
     """Score captions against references: BLEU, METEOR, ROUGE-L and CIDEr-D."""
-    from raincap.datasets.captions import read_captions
     from raincap.evaluation.metrics import Scorer, compare
     from raincap.evaluation.predictions import match_predictions
 
-    items = read_captions(references, split=split)
+    items = _read_references(references, split)
     files = [results] if against is None else [results, against]
     matchings = [match_predictions(file, items) for file in files]
     for file, matching in zip(files, matchings, strict=True):
@@ -87,6 +88,17 @@ def score(
         print(_table(files, scores, p_values))
     if any(_problems(matching) for matching in matchings):
         raise typer.Exit(1)
+
+
+def _read_references(source: Path, split: str | None) -> list[CaptionedImage]:
+    from raincap.datasets.captions import read_captions
+
+    try:
+        return read_captions(source, split=split)
+    except DataError:
+        # The images' folder helps to match paths, but is not needed, and a rainy copy beside it makes it ambiguous.
+        # So go on with none. Any other error comes again.
+        return read_captions(source, images=Path(os.devnull), split=split)
 
 
 def _problems(matching: Matching) -> dict[str, list[str]]:
