@@ -86,6 +86,9 @@ def test_the_model_may_be_missing_and_broken_json_is_explained(server):
         for body in (b"{", b"[]", b"\xff", b"", b"[" * 100_000):
             response = http.post(url, content=body, headers={"Content-Type": "application/json"})
             assert response.status_code == 400 and response.json()["error"]["message"]
+        as_curl_sends_it = {"Content-Type": "application/x-www-form-urlencoded"}
+        response = http.post(url, content=b'{"messages": []}', headers=as_curl_sends_it)
+        assert response.status_code == 400 and "Content-Type: application/json" in response.json()["error"]["message"]
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -42,6 +42,8 @@ async def _explain(request: Request, error: Exception) -> Response:
         return problem(error.status_code, error.detail, error.headers)
     if isinstance(error, RequestValidationError | ValidationError):
         first = error.errors()[0]  # Never its input, which may be megabytes of image.
+        if first["loc"] == ("body",) and "json" not in request.headers.get("content-type", "").lower():
+            return problem(400, "Send the body as JSON, with the header 'Content-Type: application/json'.")
         place = ".".join(str(step) for step in first["loc"] if step != "query")
         return problem(400, f"{place[:200] or 'body'}: {first['msg']}")
     if isinstance(error, UsageError):
