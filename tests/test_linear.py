@@ -1,12 +1,20 @@
-"""The int8 and half-precision layers against float32."""
+"""The int8 and half-precision layers, and attention, against float32."""
 
 import pytest
 import torch
 from torch.nn import functional as F
 
+from raincap.models import processor
+from raincap.models.attention import attend_in_bfloat16
 from raincap.models.linear import Linear, quickest_type
 
 QUICK = [quickest_type(torch.device("cpu")), torch.float16, torch.bfloat16]
+
+
+@pytest.fixture(autouse=True, params=[{"avx2"}, {"avx2", "avx512_f"}, {"avx2", "avx512_f", "avx512_bf16"}])
+def each_kind_of_processor(request, monkeypatch):
+    """Every kind's code runs on any x86 CPU, if slowly."""
+    monkeypatch.setattr(processor, "_has", request.param.__contains__)
 
 
 def made(seed, inputs=192, outputs=80):
@@ -49,3 +57,16 @@ def test_a_token_gets_the_same_bits_whatever_is_beside_it():
     alone = torch.stack([layer(token[None])[0] for token in inputs.flatten(0, 1)])
     assert torch.equal(layer(inputs).flatten(0, 1), alone)
     torch.testing.assert_close(alone[0], bias)
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_attention_in_bfloat16_and_its_gradient_are_near_pytorchs(biased):
+    torch.manual_seed(0)
+    parts = torch.randn(3, 2, 4, 50, 16)
+    parts[1] += 300  # Keys that share a large part, which would leave their differences no bits.
+    bias = torch.randint(1, 6, (1, 1, 1, 50)).log() if biased else None
+    found = attend_in_bfloat16(*parts.requires_grad_(), bias)
+    expected = F.scaled_dot_product_attention(*parts, bias)
+    assert error(found, expected) < 0.03
+    found, expected = (torch.autograd.grad(each.square().sum(), parts)[0].flatten(1) for each in (found, expected))
+    assert error(found, expected) < 0.03
