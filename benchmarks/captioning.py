@@ -29,8 +29,9 @@ import captioning_report as report
 from captioning_contenders import Job, Result
 
 from raincap.errors import RaincapError, UsageError
+from raincap.speeds import SPEEDS
 
-SPEEDS, RIVALS = ("accurate", "balanced", "fast", "fastest"), ("one-tile", "default", "llama.cpp")
+RIVALS = ("one-tile", "default", "llama.cpp")
 
 
 def parse() -> argparse.Namespace:

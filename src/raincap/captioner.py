@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, get_args, overload
+from typing import Any, overload
 
 import torch
 from PIL import Image
@@ -14,11 +14,12 @@ from PIL import Image
 from raincap.errors import ImageError, UsageError
 from raincap.media.images import ImageSource, load_image
 from raincap.models import trust
-from raincap.models.backbone import Speed, load_backbone
+from raincap.models.backbone import load_backbone
 from raincap.models.encoders import Encoder, Prepared, available_methods
 from raincap.models.folder import ModelFolder
 from raincap.models.pixels import find_device
 from raincap.models.sentences import Request, Sentence
+from raincap.speeds import SPEEDS, Speed
 
 _MOST_WORKERS = 4  # Each holds a decoded photo, which may be large.
 
@@ -146,10 +147,10 @@ def load(model: str | Path = "default", *, device: str = "auto", speed: str = "b
 
     `speed` is "accurate", "balanced", "fast" or "fastest".
     """
-    for known in get_args(Speed):
+    for known in SPEEDS:
         if speed == known:
             return Captioner(ModelFolder.find(model), find_device(device), known)
-    raise UsageError(f"There is no speed '{speed}'. Choose from: {', '.join(get_args(Speed))}.")
+    raise UsageError(f"There is no speed '{speed}'. Choose from: {', '.join(SPEEDS)}.")
 
 
 def _prepare_all(images: Iterable[ImageSource], encoder: Encoder) -> list[Prepared | ImageError]:

@@ -8,7 +8,7 @@ from raincap.errors import ModelError, UsageError
 from raincap.models.adapters import LowRank
 from raincap.models.backbone import Backbone
 from raincap.models.encoders import NewEncoder
-from raincap.models.folder import MANIFEST, PACKAGED, Manifest, ModelFolder, StageName, StageRecord
+from raincap.models.folder import MANIFEST, PACKAGED, Manifest, ModelFolder, StageRecord
 from raincap.models.identify import identify
 from raincap.models.restorer import build_restorer
 from raincap.storage import write_atomically
@@ -35,13 +35,13 @@ def write_start(model: ModelFolder, backbone: Backbone, path: Path) -> ModelFold
     """A copy of `model` that has `matched`: if need be, from the packaged restorer and adapters that do nothing."""
     start = ModelFolder(path, model.manifest)
     for stage in model.manifest.stages:
-        start = _copy_stage(model, stage, start)
+        start = start.with_stage_of(model, stage)
     if start.has("match"):
         return start
     if not start.has("restorer"):
         packaged = ModelFolder.find("default")
         start = ModelFolder(path, start.manifest.model_copy(update={"restorer": packaged.manifest.restorer}))
-        start = _copy_stage(packaged, "restorer", start)
+        start = start.with_stage_of(packaged, "restorer")
     restorer = build_restorer(start.manifest.restorer)
     start.load_into(restorer, "restorer")
     untrained = StageRecord(steps=0, photos=0, recipe={}, validation={})
@@ -66,11 +66,5 @@ def publish(model: ModelFolder, output: Path) -> None:
     """The manifest goes last, so that it never names weights that are not there."""
     (output / MANIFEST).unlink(missing_ok=True)
     for stage in model.manifest.stages:
-        _copy_stage(model, stage, ModelFolder(output, model.manifest))
+        ModelFolder(output, model.manifest).with_stage_of(model, stage)
     write_atomically(output / MANIFEST, model.manifest.model_dump_json(indent=2) + "\n")
-
-
-def _copy_stage(source: ModelFolder, stage: StageName, target: ModelFolder) -> ModelFolder:
-    write_atomically(target.weights_file(stage), source.weights_file(stage).read_bytes())
-    stages = {**target.manifest.stages, stage: source.manifest.stages[stage]}
-    return ModelFolder(target.path, target.manifest.model_copy(update={"stages": stages}))

@@ -34,6 +34,10 @@ def choose_schedule(backbone: Backbone, device: torch.device, *, trained_before:
         validation_photos=1,  # Only to catch a run that has diverged. The report does the measuring.
         int8=True,
     )
+    keep = getattr(backbone.settings, "keep", 1)
+    if trained_before and keep < 1:  # It was trained on whole photos, and windows would undo that.
+        whole = {"batch": schedule.batch // 2, "size": min(256, schedule.size), "learning_rate": 2e-4, "warmup": 4}
+        return schedule.model_copy(update={**whole, "keep": keep, "direction": 0.4, "restorer_rate": 0.4})
     for window in _WINDOWS if device.type == "cpu" else ():
         try:
             backbone.check_view(window, _DEPTH)

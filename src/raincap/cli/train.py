@@ -22,14 +22,18 @@ class StageChoice(StrEnum):
     SOURCE = "source"
     MATCH = "match"
     STYLE = "style"
+    JOINT = "joint"
+
+
+_FROM_CAPTIONS = (StageChoice.TARGET, StageChoice.STYLE, StageChoice.JOINT)
 
 
 def train(
     stage: Annotated[
         StageChoice,
         typer.Argument(
-            help="restorer, then match, then style. source matches with no restorer. "
-            "target trains an attend-and-tell captioner."
+            help="restorer, then match, then style. joint trains those of a finished model on together. "
+            "source matches with no restorer. target trains an attend-and-tell captioner."
         ),
     ],
     recipe: shared.RecipeName = "default",
@@ -55,14 +59,14 @@ def train(
     """Train one stage of a model. Run the same command again to resume it."""
     from raincap.training.recipe import read_recipe
 
-    if stage in (StageChoice.TARGET, StageChoice.STYLE) and (pairs or not captions):
+    if stage in _FROM_CAPTIONS and (pairs or not captions):
         raise UsageError(f"The {stage.value} stage learns from captions. Give --captions, and no --pairs.")
     if bool(pairs) == bool(images or captions):
         raise UsageError("Give either clean photos (--images or --captions) or --pairs.")
     plan = read_recipe(recipe, changes or (), steps)
     common.check_outputs([output / "raincap.json"], [], overwrite=True)
     with shared.run_options(minutes, workers, checkpoint_seconds, restart) as options:
-        if captions and stage in (StageChoice.TARGET, StageChoice.STYLE):
+        if captions and stage in _FROM_CAPTIONS:
             finished, failed, total = _train_on_captions(stage, plan, captions, images, output, options)
         else:
             finished, failed, total = _train_on_pairs(stage, plan, images, pairs, captions, output, options)
@@ -74,13 +78,14 @@ def _train_on_captions(
     stage: StageChoice, recipe: "Recipe", captions: Path, images: Path | None, output: Path, options: "RunOptions"
 ) -> tuple[bool, int, int]:
     """Whether it finished, the photos that were unreadable, and the photos in all."""
-    from raincap.training.runs import train_style, train_target
+    from raincap.training.runs import train_joint, train_style, train_target
 
     splits, failed = shared.readable_splits(captions, images, recipe, with_test=False)
-    if stage == StageChoice.STYLE:
-        finished = train_style(recipe, [*splits.train, *splits.validation], output, options)
-    else:
+    if stage == StageChoice.TARGET:
         finished = train_target(recipe, splits.train, splits.validation, output, options)
+    else:
+        run = train_style if stage == StageChoice.STYLE else train_joint
+        finished = run(recipe, [*splits.train, *splits.validation], output, options)
     return finished, failed, failed + len(splits.train) + len(splits.validation)
 
 

@@ -33,10 +33,13 @@ class RainedOn:
     weather: Preset
 
     def example(self, index: int, size: int, rng: np.random.Generator) -> Example:
-        clean = random_crop(self.photos[index], size, rng)
-        made = render(clean, self.weather(rng), rng)
-        layers = {"light": made.light, "transmission": made.transmission, "streaks": made.streaks}
-        return {"rainy": made.rainy, "clean": clean, **layers}
+        return pair_of(random_crop(self.photos[index], size, rng), self.weather, rng)
+
+
+def pair_of(clean: Pixels, weather: Preset, rng: np.random.Generator) -> Example:
+    made = render(clean, weather(rng), rng)
+    layers = {"light": made.light, "transmission": made.transmission, "streaks": made.streaks}
+    return {"rainy": made.rainy, "clean": clean, **layers}
 
 
 def random_crop(path: Path, size: int, rng: np.random.Generator) -> Pixels:

@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor, nn
 
 from raincap.errors import TrainingError, UsageError
 from raincap.models.folder import ModelFolder
 from raincap.models.sentences import Request, Sentence
-
-Speed = Literal["accurate", "balanced", "fast", "fastest"]  # A backbone with only one way to run ignores it.
+from raincap.speeds import Speed
 
 
 @dataclass(frozen=True)
@@ -19,6 +18,7 @@ class View:
 
     depth: int = 0  # Stop after this many blocks. 0 goes on to the features.
     place: tuple[float, float] = (0.0, 0.0)  # where in the encoder's input a small image lies, 0 to 1
+    keep: float = 1.0  # An encoder that can merge its tokens keeps this share of them.
 
 
 class Backbone(nn.Module):
@@ -61,9 +61,13 @@ class Backbone(nn.Module):
         """The part of the decoder that the style stage trains. Untrained, it changes nothing."""
         raise TrainingError("Only a SmolVLM backbone has a style stage.")
 
+    def predict(self, features: Tensor, captions: Sequence[str], style: nn.Module) -> tuple[Tensor, Tensor]:
+        """Given one photo's features [L, D]: logits [T, V] for each token of its captions, and those tokens."""
+        raise NotImplementedError
+
     def caption_loss(self, features: Tensor, captions: Sequence[str], style: nn.Module) -> Tensor:
         """The mean cross-entropy of one photo's captions, given its features [L, D]."""
-        raise NotImplementedError
+        return nn.functional.cross_entropy(*self.predict(features, captions, style))
 
     def attend(self, features: Tensor) -> list[tuple[str, Tensor]]:
         """Each word of one photo's caption with its attention over the L features, if the decoder has any."""

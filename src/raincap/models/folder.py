@@ -100,6 +100,12 @@ class ModelFolder:
         write_atomically(self.path / MANIFEST, manifest.model_dump_json(indent=2) + "\n")
         return ModelFolder(self.path, manifest)
 
+    def with_stage_of(self, other: "ModelFolder", stage: StageName) -> "ModelFolder":
+        """Copy a stage's weights here. The manifest on disk names them from the next `save` on."""
+        write_atomically(self.weights_file(stage), other.weights_file(stage).read_bytes())
+        stages = {**self.manifest.stages, stage: other.manifest.stages[stage]}
+        return ModelFolder(self.path, self.manifest.model_copy(update={"stages": stages}))
+
 
 def fingerprint(module: nn.Module) -> str:
     digest = hashlib.sha256()

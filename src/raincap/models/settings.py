@@ -4,6 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
+TokenShare = Annotated[float, Field(gt=0, le=1)]
+
 
 class Settings(BaseModel):
     """Refuses a key that it does not know, so that a misspelling cannot pass for a default."""
@@ -28,7 +30,7 @@ class RestorerSettings(Settings):
 class SmolVLMSettings(Settings):
     # These need no new matching.
     IN_USE: ClassVar[set[str]] = {"prompt", "opening", "max_tokens", "strength", "beam", "length_penalty"}
-    IN_USE |= {"style_rank", "style_blocks"}
+    IN_USE |= {"style_rank", "style_blocks", "keep"}
 
     kind: Literal["smolvlm"] = "smolvlm"
     name: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -44,6 +46,8 @@ class SmolVLMSettings(Settings):
     blocks: PositiveInt = 6  # The first this many encoder blocks get adapters.
     # The adapters' output is scaled by this in use. Trained on small windows, they overshoot on a whole photo.
     strength: float = Field(default=1.0, ge=0, le=1)
+    # At the default speed, the source encoder merges its patches into this share. The joint stage trains it to.
+    keep: TokenShare = 1.0
 
 
 class TransformersSettings(Settings):

@@ -21,6 +21,21 @@ def feature_loss(source: Tensor, target: Tensor) -> Tensor:
     return F.l1_loss(source.float(), target.float())
 
 
+def direction_loss(source: Tensor, target: Tensor) -> Tensor:
+    """One minus the cosine of F_S and F_T [B, L, D], each less F_T's mean over the photo.
+
+    Where rain leaves a feature uncertain, Eq. 11 is least at the mean feature, which says nothing. This is not.
+    """
+    mean = target.float().mean(1, keepdim=True)
+    return 1 - F.cosine_similarity(source.float() - mean, target.float() - mean, -1).mean()
+
+
+def agreement_loss(logits: Tensor, clear_logits: Tensor) -> Tensor:
+    """KL(clear ‖ rainy) between the decoder's next-token distributions [T, V], as a mean over tokens."""
+    clear = clear_logits.detach().float().log_softmax(-1)
+    return F.kl_div(logits.float().log_softmax(-1), clear, reduction="batchmean", log_target=True)
+
+
 def structure_loss(restored: Tensor, clean: Tensor) -> Tensor:
     """One minus SSIM's contrast and structure terms, at three scales. An encoder sees these more than levels."""
     terms = []

@@ -9,7 +9,7 @@ from raincap.datasets.pairs import Pairs
 from raincap.models.backbone import Backbone, View
 from raincap.models.encoders import NewEncoder
 from raincap.models.pixels import enlarge
-from raincap.training.losses import feature_loss, restoration_losses
+from raincap.training.losses import direction_loss, feature_loss, restoration_losses
 from raincap.training.recipe import MatchSchedule
 from raincap.training.restoring import PairStage
 from raincap.training.stage import Batch, Losses, Progress
@@ -47,11 +47,12 @@ class MatchStage(PairStage):
             losses = restoration_losses(estimate, truth, schedule.losses)
             seen = estimate.restored.clamp(0, 1)
 
-        view = View(schedule.depths[-1], (rng.random(), rng.random()))
+        view = View(schedule.depths[-1], (rng.random(), rng.random()), schedule.keep)
         if self.training:  # Validation stays at the last depth, so that its figures can be compared.
             view = replace(view, depth=schedule.depths[progress.step * len(schedule.depths) // schedule.steps])
         source = self.backbone.encode(enlarge(seen, self.side), self.trained.source, view)  # Eq. 10
         with torch.no_grad():
-            target = self.backbone.encode(enlarge(truth["clean"], self.side), None, view)
+            target = self.backbone.encode(enlarge(truth["clean"], self.side), None, replace(view, keep=1.0))
         features = feature_loss(source, target)
-        return {**losses, "features": features, "loss": features + losses.get("loss", 0.0)}
+        loss = schedule.direction * direction_loss(source, target) if schedule.direction else features
+        return {**losses, "features": features, "loss": loss + losses.get("loss", 0.0)}

@@ -17,7 +17,8 @@ from pydantic import (
 )
 
 from raincap.errors import DataError, UsageError
-from raincap.models.settings import ModelSettings, Settings, explain
+from raincap.models.settings import ModelSettings, Settings, TokenShare, explain
+from raincap.speeds import Speed
 from raincap.weather.presets import find_preset
 
 PACKAGED = Path(__file__).parent.parent / "recipes"
@@ -79,6 +80,9 @@ class MatchSchedule(PairSchedule):
     # Eq. 11 is applied after this many encoder blocks, each for an equal share of the steps. 0 is the features.
     depths: tuple[NonNegativeInt, ...] = Field(default=(0,), min_length=1)
     restorer_rate: NonNegativeFloat = 1.0  # the restorer's learning rate, as a share of the encoder's
+    keep: TokenShare = 1.0  # The source encoder merges its patches into this share.
+    # With a weight, the loss on the features' direction takes the place of Eq. 11.
+    direction: NonNegativeFloat = 0.0
     int8: bool = False  # Multiply by the frozen weights in int8, or in half precision on a GPU.
     start_from: str | None = None  # a model, by name or folder, whose source encoder is the starting point
 
@@ -87,8 +91,24 @@ class StyleSchedule(Schedule):
     """Tunes the decoder on captioned photos, each seen once through `matched` in weather of its own."""
 
     # Photos are encoded at each of these speeds in turn, so that one decoder serves them all.
-    speeds: tuple[Literal["accurate", "balanced", "fast", "fastest"], ...] = Field(default=("fast",), min_length=1)
+    speeds: tuple[Speed, ...] = Field(default=("fast",), min_length=1)
     clear: float = Field(default=0.3, ge=0, le=1)  # the share of the photos that get no weather
+
+
+class JointSchedule(Schedule):
+    """Goes on from a model's `matched` and style, on captioned photos."""
+
+    start_from: str = "default"  # a model, by name or folder. Its adapters may be of other ranks, or fewer.
+    # Each photo gets its weather at one of these sides, and is encoded with one of these shares of its tokens.
+    sizes: tuple[Annotated[int, Field(ge=16)], ...] = Field(default=(256,), min_length=1)
+    keep: tuple[TokenShare, ...] = Field(default=(1.0,), min_length=1)
+    losses: RestorationWeights = RestorationWeights()
+    # The weights of the other losses: on the features, on the clear photo's choice of words, and on the captions.
+    direction: NonNegativeFloat = 1.0
+    agreement: NonNegativeFloat = 1.0
+    captions: NonNegativeFloat = 1.0
+    clear: float = Field(default=0.3, ge=0, le=1)  # This share of the photos also teach the style their clear features.
+    restorer_rate: NonNegativeFloat = 1.0  # the restorer's learning rate, as a share of the adapters'
 
 
 class CaptionSchedule(Schedule):
@@ -123,6 +143,7 @@ class Stages(Settings):
     source: MatchSchedule | None = None
     match: MatchSchedule | None = None
     style: StyleSchedule | None = None
+    joint: JointSchedule | None = None
 
 
 class Recipe(ModelSettings):

@@ -4,32 +4,21 @@ import numpy as np
 import torch
 
 from raincap.datasets.pairs import Pairs
-from raincap.errors import TrainingError
 from raincap.models.restorer import Restorer, Window
 from raincap.training.losses import restoration_losses
 from raincap.training.recipe import PairSchedule, RestorerSchedule
-from raincap.training.stage import Batch, Losses, Progress, Stage
+from raincap.training.stage import Batch, Losses, Progress, SplitStage
 
 
-class PairStage(Stage):
-    """Holds out the last pairs for validation: at most one in five, and at least one."""
-
+class PairStage(SplitStage):
     schedule: PairSchedule
 
     def __init__(self, pairs: Pairs, schedule: PairSchedule) -> None:
-        super().__init__()
-        if len(pairs.photos) < 2:
-            raise TrainingError("Training needs at least two photos: one to learn from and one to validate on.")
-        self.pairs, self.schedule = pairs, schedule
-        self.held_out = max(1, min(schedule.validation_photos, len(pairs.photos) // 5))
-
-    def count(self, validation: bool) -> int:
-        rest = len(self.pairs.photos) - self.held_out
-        return self.held_out if validation else min(rest, self.schedule.photos or rest)
+        super().__init__(len(pairs.photos), schedule)
+        self.pairs = pairs
 
     def example(self, index: int, validation: bool, rng: np.random.Generator) -> Batch:
-        first = len(self.pairs.photos) - self.held_out if validation else 0
-        arrays = self.pairs.example(first + index, self.schedule.size, rng)
+        arrays = self.pairs.example(self.place(index, validation), self.schedule.size, rng)
         return {name: torch.from_numpy(array).permute(2, 0, 1) for name, array in arrays.items()}
 
     def window(self, progress: Progress, magnify: int = 1) -> Window:

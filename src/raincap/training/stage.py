@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor, nn
 
+from raincap.errors import TrainingError
 from raincap.training.recipe import Schedule
 
 Batch = dict[str, Tensor]
@@ -37,3 +38,22 @@ class Stage(nn.Module):
     def rate_of(self, name: str) -> float:
         """The learning rate of one parameter of `trained`, as a share of the schedule's."""
         return 1.0
+
+
+class SplitStage(Stage):
+    """Holds out its last photos for validation: at most one in five, and at least one."""
+
+    def __init__(self, photos: int, schedule: Schedule) -> None:
+        super().__init__()
+        if photos < 2:
+            raise TrainingError("Training needs at least two photos: one to learn from and one to validate on.")
+        self.schedule = schedule
+        self.held_out = max(1, min(schedule.validation_photos, photos // 5))
+        self.rest = photos - self.held_out
+
+    def count(self, validation: bool) -> int:
+        return self.held_out if validation else min(self.rest, self.schedule.photos or self.rest)
+
+    def place(self, index: int, validation: bool) -> int:
+        """An example's place among all the photos."""
+        return self.rest + index if validation else index

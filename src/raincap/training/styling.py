@@ -8,14 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raincap.errors import TrainingError
 from raincap.media.images import load_image
 from raincap.models.backbone import Backbone, load_backbone
 from raincap.models.encoders import Encoder, require_method
 from raincap.models.folder import ModelFolder
 from raincap.training.feature_store import Shards
 from raincap.training.recipe import StyleSchedule
-from raincap.training.stage import Batch, Losses, Progress, Stage
+from raincap.training.stage import Batch, Losses, Progress, SplitStage
 from raincap.weather.api import add_rain
 
 
@@ -49,25 +48,16 @@ class SeenInWeather(Shards):
         return torch.cat(features)
 
 
-class StyleStage(Stage):
-    """Holds out the last photos for validation: at most one in five, and at least one."""
-
+class StyleStage(SplitStage):
     def __init__(
         self, backbone: Backbone, captions: Sequence[Sequence[str]], store: Shards, schedule: StyleSchedule
     ) -> None:
-        super().__init__()
-        if len(captions) < 2:
-            raise TrainingError("Training needs at least two photos: one to learn from and one to validate on.")
-        self.backbone, self.captions, self.store, self.schedule = backbone, captions, store, schedule
+        super().__init__(len(captions), schedule)
+        self.backbone, self.captions, self.store = backbone, captions, store
         self.trained = backbone.new_style()
-        self.held_out = max(1, min(schedule.validation_photos, len(captions) // 5))
-
-    def count(self, validation: bool) -> int:
-        rest = len(self.captions) - self.held_out
-        return self.held_out if validation else min(rest, self.schedule.photos or rest)
 
     def example(self, index: int, validation: bool, rng: np.random.Generator) -> Batch:
-        index += len(self.captions) - self.held_out if validation else 0
+        index = self.place(index, validation)
         return {"features": self.store[index], "index": torch.tensor(index)}
 
     def forward(self, batch: Batch, progress: Progress) -> Losses:

@@ -2,18 +2,17 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import cast
 
 import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from raincap import hub
 from raincap.errors import DataError
 from raincap.models.adapters import LowRank
-from raincap.models.backbone import Backbone, Speed, View
+from raincap.models.backbone import Backbone, View
 from raincap.models.folder import fingerprint
 from raincap.models.linear import quickest_type
 from raincap.models.sentences import Request, Sentence, tidy
@@ -23,6 +22,7 @@ from raincap.models.smolvlm.checkpoint import MODEL_TYPES, Checkpoint
 from raincap.models.smolvlm.language import Language, Memory, Style
 from raincap.models.smolvlm.search import Hypothesis, Limits, search
 from raincap.models.smolvlm.vision import Vision
+from raincap.speeds import Speed
 
 # The chat template, for one image with no tiles. The image's features, then the prompt, go between the parts.
 _TEMPLATE = ("<|im_start|>User:<fake_token_around_image><global-img>", "<fake_token_around_image>")
@@ -51,9 +51,11 @@ class SmolVLM(Backbone):
         self.sizes = self._checkpoint.sizes
         self.input_size, self.patch = self.sizes.vision_config.image_size, self.sizes.vision_config.patch_size
         self.encoder_id = f"{settings.name}@{self.folder.name}"
-        self.keep = _MERGED_SHARE if speed == "fast" else 1.0
+        self.keep_clear = _MERGED_SHARE if speed == "fast" else 1.0
+        self.keep = {"balanced": settings.keep, "fast": _MERGED_SHARE * settings.keep}.get(speed, 1.0)
         self.beam = min(settings.beam, 2) if speed == "fastest" else settings.beam
         self.style: nn.Module | None = None
+        self._prefixes: dict[Language, Memory] = {}
 
     @property
     def dtype(self) -> torch.dtype:
@@ -138,14 +140,13 @@ class SmolVLM(Backbone):
 
     def encode(self, images: Tensor, source: nn.Module | None = None, view: View | None = None) -> Tensor:
         if view is not None:  # Training always gives a view.
-            return self.quick(images, _named(source), view)
+            return self.quick(images, _named(source), view, view.keep)
         if source is None:
             return self.target(images, {})
-        adapters = {name: partial(each, scale=self.settings.strength) for name, each in _named(source).items()}
-        return self.quick(images, adapters, keep=self.keep)
+        return self.quick(images, _named(source), keep=self.keep, strength=self.settings.strength)
 
     def encode_clear(self, images: Tensor) -> Tensor:
-        return self.quick(images, {}, keep=self.keep)
+        return self.quick(images, {}, keep=self.keep_clear)
 
     def decode(self, features: Tensor) -> list[str]:
         return [sentence.text for sentence in self.describe(features, Request())]
@@ -168,7 +169,7 @@ class SmolVLM(Backbone):
             for one, each in zip(features, captions, strict=True)
         ]
 
-    def caption_loss(self, features: Tensor, captions: Sequence[str], style: nn.Module) -> Tensor:
+    def predict(self, features: Tensor, captions: Sequence[str], style: nn.Module) -> tuple[Tensor, Tensor]:
         """All of a photo's captions follow its prompt in one sequence, in which none sees another."""
         device, model = features.device, self.language
         head = [model.embed(self._tokens(_TEMPLATE[0])), features, self._ask(model, self.settings.prompt, "")]
@@ -183,21 +184,23 @@ class SmolVLM(Backbone):
         sees = ((owners == 0) | (owners[:, None] == owners)).tril()
         inputs = torch.cat([*head, *(model.embed(target[:-1]) for target in targets)])
         hidden = model(inputs[None], torch.tensor(positions, device=device), sees[None], style=_named(style))
-        return F.cross_entropy(model.logits(hidden[0, predicts]), torch.cat(targets))
+        return model.logits(hidden[0, predicts]), torch.cat(targets)
 
     def _write(self, model: Language, features: Tensor, prompt: str, opening: str, limits: Limits) -> list[Sentence]:
         return [
             self._choose(hypotheses, opening) for hypotheses in self._search(model, features, prompt, opening, limits)
         ]
 
+    @torch.inference_mode()
     def _search(
         self, model: Language, features: Tensor, prompt: str, opening: str, limits: Limits
     ) -> list[list[Hypothesis]]:
-        before = model.embed(self._tokens(_TEMPLATE[0]))
+        if model not in self._prefixes:  # The tokens before the image are the same for every photo.
+            before = model.embed(self._tokens(_TEMPLATE[0]))
+            model.read(before[None], prefix := Memory(len(before)))
+            self._prefixes[model] = prefix
         inputs = torch.cat([features, self._ask(model, prompt, opening).expand(len(features), -1, -1)], 1)
-        memory = Memory(len(before) + inputs.shape[1] + limits.beam * limits.max_tokens)
-        model.read(before[None], memory)  # The tokens before the image are the same for every photo.
-        memory.keep(torch.zeros(len(features), dtype=torch.long, device=features.device))
+        memory = self._prefixes[model].repeated(len(features), inputs.shape[1] + limits.beam * limits.max_tokens)
         return search(model, memory, model.read(inputs, memory)[:, -1:], limits)
 
     def _choose(self, hypotheses: list[Hypothesis], opening: str) -> Sentence:

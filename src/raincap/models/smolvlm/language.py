@@ -40,6 +40,14 @@ class Memory:
         self.blocks[block][:, :, self.length : end] = new
         return self.blocks[block][:, :, :end]
 
+    def repeated(self, rows: int, room: int) -> "Memory":
+        """So many copies of this one row, each with room for so many more tokens."""
+        copies = Memory(self.length + room)
+        for block, held in self.blocks.items():
+            copies.extend(block, held[:, :, : self.length].expand(rows, -1, -1, -1))
+        copies.length = self.length
+        return copies
+
     def keep(self, rows: Tensor) -> None:
         """Go on with only these rows, which may repeat."""
         for block, held in self.blocks.items():

@@ -1,17 +1,21 @@
 """SmolVLM's vision encoder (SigLIP) and the connector that turns its patches into features."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from raincap.models import processor
+from raincap.models.adapters import LowRank, adapt_in_place
+from raincap.models.attention import attend_in_bfloat16
 from raincap.models.backbone import View
 from raincap.models.linear import Linear
 from raincap.models.merging import merge
 from raincap.models.smolvlm.checkpoint import Checkpoint
 
-Adapters = Mapping[str, Callable[[Tensor], Tensor]]
+Adapters = Mapping[str, LowRank]
 
 PATCHES = "model.vision_model.embeddings.patch_embedding"
 # The name of each layer's adapter, and the layer's own name within a block.
@@ -29,6 +33,17 @@ def layer_name(block: int, layer: str) -> str:
     return f"model.vision_model.encoder.layers.{block}.{LAYERS.get(layer, layer)}"
 
 
+@dataclass(frozen=True)
+class _Scaled:
+    by_name: Adapters
+    strength: float
+
+    def apply(self, outputs: Tensor, inputs: Tensor, *names: str) -> Tensor:
+        if names[0] not in self.by_name:
+            return outputs
+        return adapt_in_place(outputs, inputs, [self.by_name[name] for name in names], self.strength)
+
+
 class Vision:
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
         self.sizes, self.scale = checkpoint.sizes.vision_config, checkpoint.sizes.scale_factor
@@ -38,18 +53,21 @@ class Vision:
         self.norm = _norm(checkpoint, "model.vision_model.post_layernorm")
         self.connector = checkpoint.linear(["model.connector.modality_projection.proj"], torch.float32)
 
-    def __call__(self, images: Tensor, adapters: Adapters, view: View | None = None, keep: float = 1.0) -> Tensor:
+    def __call__(
+        self, images: Tensor, adapters: Adapters, view: View | None = None, keep: float = 1.0, strength: float = 1.0
+    ) -> Tensor:
         """With a view, a small image is a window of the input. With none, it is the whole photo at a coarser grid.
 
         After a third of the blocks, the patches are merged into `keep` times as many tokens.
         """
-        tokens = self._embed(2 * images - 1, adapters, view)  # [B, patches, width]
+        scaled = _Scaled(adapters, strength)
+        tokens = self._embed(2 * images - 1, scaled, view)  # [B, patches, width]
         blocks = self.blocks[: view.depth or None] if view else self.blocks
         unmerged = len(blocks) // 3 if keep < 1 else len(blocks)
         for block in blocks[:unmerged]:
-            tokens = block(tokens, adapters, None)
+            tokens = block(tokens, scaled, None)
         if keep < 1:
-            tokens = torch.stack([_run_merged(blocks[unmerged:], one, adapters, keep) for one in tokens])
+            tokens = torch.stack([_run_merged(blocks[unmerged:], one, scaled, keep) for one in tokens])
         if view and view.depth:
             return F.layer_norm(tokens, tokens.shape[-1:])
         side = images.shape[-1] // self.sizes.patch_size
@@ -59,12 +77,10 @@ class Vision:
         cells = grid.unflatten(2, (-1, self.scale)).unflatten(1, (-1, self.scale))
         return self.connector(cells.transpose(2, 3).flatten(3).flatten(1, 2))
 
-    def _embed(self, images: Tensor, adapters: Adapters, view: View | None) -> Tensor:
+    def _embed(self, images: Tensor, adapters: _Scaled, view: View | None) -> Tensor:
         patch = self.sizes.patch_size
         patches = F.pixel_unshuffle(images, patch).flatten(2).transpose(1, 2)
-        tokens = self.patches(patches)
-        if "patches" in adapters:
-            tokens = tokens + adapters["patches"](patches)
+        tokens = adapters.apply(self.patches(patches), patches, "patches")
         grid, side = self.sizes.image_size // patch, images.shape[-1] // patch
         positions = self.positions.view(1, grid, grid, -1)
         if view is None:
@@ -78,29 +94,27 @@ class _Block:
         self.number, self.heads = number, checkpoint.sizes.vision_config.num_attention_heads
         # The model has the tanh form. The exact one is within 0.0005 of it, and twice as fast on a CPU.
         self.gelu = "none" if dtype == torch.int8 else "tanh"
+        quick = dtype == torch.int8 and processor.has_bfloat16()
+        self.attend: Callable[..., Tensor] = attend_in_bfloat16 if quick else F.scaled_dot_product_attention
         self.norms = [_norm(checkpoint, layer_name(number, name)) for name in ("layer_norm1", "layer_norm2")]
         self.layers: dict[tuple[str, ...], Linear] = {
             names: checkpoint.linear([layer_name(number, name) for name in names], dtype)
             for names in (("query", "key", "value"), ("out",), ("widen",), ("narrow",))
         }
 
-    def __call__(self, tokens: Tensor, adapters: Adapters, attention_bias: Tensor | None) -> Tensor:
+    def __call__(self, tokens: Tensor, adapters: _Scaled, attention_bias: Tensor | None) -> Tensor:
         def linear(inputs: Tensor, *names: str) -> Tensor:
-            outputs = self.layers[names](inputs)
-            if f"{names[0]}{self.number}" not in adapters:
-                return outputs
-            changes = [adapters[f"{name}{self.number}"](inputs) for name in names]
-            return outputs.add_(torch.cat(changes, -1) if len(names) > 1 else changes[0])
+            return adapters.apply(self.layers[names](inputs), inputs, *(f"{name}{self.number}" for name in names))
 
         projected = linear(self.norms[0](tokens), "query", "key", "value")
         query, key, value = projected.unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        attended = F.scaled_dot_product_attention(query, key, value, attention_bias)
+        attended = self.attend(query, key, value, attention_bias)
         tokens = tokens + linear(attended.transpose(1, 2).flatten(2), "out")
         widened = linear(self.norms[1](tokens), "widen")
         return tokens + linear(F.gelu(widened, approximate=self.gelu), "narrow")
 
 
-def _run_merged(blocks: list[_Block], patches: Tensor, adapters: Adapters, keep: float) -> Tensor:
+def _run_merged(blocks: list[_Block], patches: Tensor, adapters: _Scaled, keep: float) -> Tensor:
     """A token draws the attention that its patches would have drawn, and they all change as it does."""
     merged, group, sizes = merge(patches, keep)
     tokens, bias = merged[None], sizes.log().view(1, 1, 1, -1)

@@ -1,0 +1,120 @@
+"""The joint stage, its losses, and carrying adapters over to another rank."""
+
+import numpy as np
+import pytest
+import torch
+from conftest import draw_scene, run_in_process
+from scipy import special, stats
+from scipy.spatial import distance
+
+import raincap
+from raincap.models.adapters import LowRank, adapt_in_place
+from raincap.models.folder import ModelFolder
+from raincap.training.losses import agreement_loss, direction_loss
+
+JOINT = "{steps = 30, batch = 2, learning_rate = 0.02, sizes = [32, 64], keep = [0.5, 1], validation_photos = 2}"
+
+
+def random_adapter(inputs, outputs, rank):
+    adapter = LowRank(inputs, outputs, rank)
+    for parameter in adapter.up.parameters():
+        torch.nn.init.normal_(parameter)
+    return adapter
+
+
+@pytest.mark.parametrize("rank", [1, 3, 5, 9])
+def test_a_refitted_adapter_is_the_truncated_svd_of_the_scaled_one(rank):
+    torch.manual_seed(rank)
+    old, new = random_adapter(12, 7, 5), random_adapter(12, 7, rank)
+    new.refit(old, 0.5)
+    left, values, right = np.linalg.svd(0.5 * old.matrix().numpy(), full_matrices=False)
+    np.testing.assert_allclose(new.matrix(), left[:, :rank] * values[:rank] @ right[:rank], atol=1e-5)
+    torch.testing.assert_close(new.up.bias, 0.5 * old.up.bias)
+
+
+def test_adapting_in_place_gives_the_sum_and_the_gradients_of_separate_adapters():
+    torch.manual_seed(0)
+    adapters, inputs = [random_adapter(6, width, 2) for width in (3, 4)], torch.randn(2, 5, 6, requires_grad=True)
+    weight, wanted = torch.randn(6, 7), [inputs, *adapters[1].parameters()]
+    expected = inputs @ weight + 0.3 * torch.cat([each(inputs) for each in adapters], -1)
+    found = adapt_in_place(inputs @ weight, inputs, adapters, 0.3)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), wanted) for each in (found, expected)))
+
+
+def test_the_losses_are_the_cosine_distance_and_the_kl_divergence():
+    first, second = np.random.default_rng(0).normal(size=(2, 5, 8)).astype(np.float32)
+    cosines = [distance.cosine(*pair) for pair in zip(first - second.mean(0), second - second.mean(0), strict=True)]
+    divergence = stats.entropy(special.softmax(second, 1), special.softmax(first, 1), axis=1).mean()
+    first, second = torch.from_numpy(first), torch.from_numpy(second)
+    assert direction_loss(first[None], second[None]).item() == pytest.approx(np.mean(cosines), rel=1e-4)
+    assert agreement_loss(first, second).item() == pytest.approx(divergence, rel=1e-4)
+
+
+@pytest.fixture(scope="module")
+def train(tmp_path_factory, tiny_model, tiny_recipe):
+    photos = tmp_path_factory.mktemp("joint")
+    for number in range(10):
+        draw_scene(number)[0].save(photos / f"{number}.png")
+    rows = [f'{{"file_name": "{number}.png", "text": "cat sits here."}}\n' for number in range(10)]
+    (photos / "metadata.jsonl").write_text("".join(rows))
+
+    def train(output, *more):
+        changes = [f"train.joint={JOINT}", f"train.joint.start_from='{tiny_model}'", "backbone.opening=''"]
+        options = [part for change in [*changes, "backbone.rank=3", "backbone.keep=0.5"] for part in ("--set", change)]
+        return run_in_process("train", "joint", tiny_recipe, "--captions", photos, "--output", output, *options, *more)
+
+    return train
+
+
+@pytest.fixture(scope="module")
+def joint(train, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("joint-model")
+    assert train(folder) == 0
+    return folder
+
+
+@pytest.mark.parametrize("speed", ["accurate", "balanced", "fast"])
+def test_it_learns_the_captions_in_rain_and_out_of_it(joint, speed):
+    photo = draw_scene(20)[0]
+    captions = raincap.load(joint, speed=speed).caption([photo, raincap.add_rain(photo)])
+    assert [caption.text for caption in captions] == ["cat sits here ."] * 2
+
+
+@pytest.mark.parametrize("method", ["source", "derained"])
+def test_the_stages_that_it_does_not_train_give_the_features_that_they_gave(joint, tiny_model, method):
+    rainy = raincap.add_rain(draw_scene(0)[0])
+    encoders = [raincap.load(model, speed="accurate").encoder(method) for model in (joint, tiny_model)]
+    torch.testing.assert_close(*(each.encode(each.prepare(rainy)) for each in encoders), atol=1e-3, rtol=1e-3)
+
+
+def test_a_paused_run_ends_with_the_same_weights(train, joint, tmp_path):
+    assert train(tmp_path, "--minutes", "0") == 0
+    assert ModelFolder.open(tmp_path).manifest.stages["style"].steps == 1
+    assert train(tmp_path) == 0
+    for name in ("match.safetensors", "style.safetensors"):
+        assert (tmp_path / name).read_bytes() == (joint / name).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"), [("backbone.strength=0.5", "strength to 1"), ("restorer.light=[4, 8]", "another backbone or")]
+)
+def test_settings_that_the_start_does_not_fit_are_refused(train, tmp_path, capsys, change, cause):
+    assert train(tmp_path, "--set", change) == 1
+    assert cause in capsys.readouterr().err
+    assert not (tmp_path / "raincap.json").exists()
+
+
+def test_the_model_that_it_starts_from_is_never_its_output(train, tiny_model, capsys):
+    assert train(tiny_model, "--restart") == 1
+    assert "another --output" in capsys.readouterr().err
+
+
+def test_a_model_that_merges_tokens_is_adapted_on_whole_photos(joint, scenes, tmp_path):
+    from raincap.adaptation.pacing import choose_schedule
+
+    schedule = choose_schedule(raincap.load(joint).backbone, torch.device("cpu"), trained_before=True)
+    assert (schedule.window, schedule.depths, schedule.keep) == (None, (0,), 0.5)
+    options = ("--images", scenes / "images", "--output", tmp_path / "new", "--steps", 2, "--held-out", 2)
+    assert run_in_process("adapt", joint, *options) == 0
+    assert raincap.load(tmp_path / "new").caption(draw_scene(1)[0]).text == "cat sits here ."
