@@ -150,6 +150,13 @@ def test_given_depth_is_stretched_over_the_photo_and_scaled_to_one():
     assert depth.tolist() == [[10, 40]]
 
 
+def test_the_foreground_has_no_veil_and_the_farthest_point_keeps_its_own():
+    depth = np.linspace(0.2, 1, 72, dtype=np.float32)[None].repeat(48, 0)
+    made = render(scene(), Weather(beta=2, foreground=0.25), rng(0), depth)
+    assert (made.transmission == 1).mean() == pytest.approx(0.25)
+    assert made.transmission.min() == pytest.approx(math.exp(-2))
+
+
 def test_the_veil_dims_far_streaks_but_not_near_ones():
     black, flat, veil = np.zeros((48, 72, 3), np.float32), np.ones((1, 1), np.float32), Weather(4, (0, 0, 0))
     far = render(black, replace(veil, streaks=(NoiseStreaks(),)), rng(0), flat)
@@ -168,6 +175,7 @@ CHANGES = {
         near_streaks=(Particles(),),
         varied_depth=True,
         camera=Camera(noise=0.05),
+        foreground=0.4,
     ),
     Camera: dict(lens_drops=20, blur=4, noise=0.05, shrink=2, jpeg=30),
     NoiseStreaks: dict(angle=30, length=100, mean=-0.5, variance=2, gain=0.5, grain=3),

@@ -42,7 +42,7 @@ def storm(rng: Generator) -> Weather:
 def drizzle(rng: Generator) -> Weather:
     wind = rng.normal(0, 15)
     near = (_sheet(rng, wind, rng.uniform(0.2, 1.3)), _drops(rng, wind, 0.5))
-    return replace(_veil(rng, 0.1, 1.4), near_streaks=near[: rng.integers(1, 3)])
+    return replace(_distant_veil(rng, 0.1, 1.4), near_streaks=near[: rng.integers(1, 3)])
 
 
 def downpour(rng: Generator) -> Weather:
@@ -57,7 +57,7 @@ def downpour(rng: Generator) -> Weather:
 
 
 def fog(rng: Generator) -> Weather:
-    return _veil(rng, 1, 4.5)
+    return _distant_veil(rng, 1, 4.5)
 
 
 def snow(rng: Generator) -> Weather:
@@ -74,7 +74,7 @@ def snow(rng: Generator) -> Weather:
         )
         for size in (2, rng.uniform(3, 6), rng.uniform(6, 11))
     )
-    return replace(_veil(rng, 0.2, 2.5), near_streaks=flakes[: rng.integers(1, 4)])
+    return replace(_distant_veil(rng, 0.2, 2.5), near_streaks=flakes[: rng.integers(1, 4)])
 
 
 def night(rng: Generator) -> Weather:
@@ -85,7 +85,7 @@ def night(rng: Generator) -> Weather:
 
 def lens_drops(rng: Generator) -> Weather:
     weather = drizzle(rng)
-    return replace(weather, camera=replace(weather.camera, lens_drops=int(rng.integers(8, 50))))
+    return replace(weather, camera=replace(weather.camera, lens_drops=int(rng.integers(20, 130))))
 
 
 def mixed(rng: Generator) -> Weather:
@@ -107,8 +107,8 @@ def _paper_rescaled(rng: Generator) -> Weather:
 
 
 def _shower(rng: Generator) -> Weather:
-    """Rain as most published photos show it: a thin, nearly even veil, soft streaks, and strong JPEG."""
-    wind, veil = rng.normal(0, 12), _veil(rng, 0.3, 1.8)
+    """Rain as most published photos show it: a thin veil, soft streaks, and strong JPEG."""
+    wind, veil = rng.normal(0, 12), _distant_veil(rng, 0.3, 1.8)
     soft = replace(
         _drops(rng, wind, 0.6),
         length=rng.uniform(60, 300),
@@ -134,6 +134,15 @@ def _veil(rng: Generator, thinnest: float, thickest: float) -> Weather:
         varied_depth=True,
         camera=camera,
     )
+
+
+def _distant_veil(rng: Generator, thinnest: float, thickest: float) -> Weather:
+    """In most real photos, what is near keeps its contrast, and the rest fades into a pale sky."""
+    veil = _veil(rng, thinnest, thickest)
+    if rng.random() < 0.3:
+        return veil
+    light = np.array(veil.light) - np.mean(veil.light) + rng.uniform(0.55, 0.9)
+    return replace(veil, light=tuple(light.tolist()), foreground=rng.uniform(0.05, 0.45))
 
 
 def _sheet(rng: Generator, wind: float, gain: float) -> NoiseStreaks:
@@ -162,12 +171,12 @@ def _drops(rng: Generator, wind: float, brightest: float) -> Particles:
 _SHARES: dict[Preset, float] = {
     clear: 0.10,
     paper: 0.13,
-    _paper_rescaled: 0.19,
+    _paper_rescaled: 0.18,
     storm: 0.21,
-    downpour: 0.17,
-    _shower: 0.07,
+    downpour: 0.13,
+    _shower: 0.09,
     drizzle: 0.03,
-    fog: 0.04,
+    fog: 0.07,
     snow: 0.02,
     night: 0.02,
     lens_drops: 0.02,

@@ -25,6 +25,7 @@ class Weather:
     near_streaks: tuple[StreakLayer, ...] = ()  # in front of the veil
     varied_depth: bool = False  # with no depth map, blend many guesses instead of using the prior
     camera: Camera = field(default_factory=Camera)
+    foreground: float = 0.0  # This share of the photo, the nearest, is at the camera and has no veil.
 
     def scaled(self, severity: float) -> "Weather":
         """The same weather with β, and the brightness of every streak, multiplied by `severity`."""
@@ -64,6 +65,9 @@ def render(clean: Pixels, weather: Weather, rng: np.random.Generator, depth: Pix
     else:
         depth = resize(depth, *size)
         depth = depth / max(float(depth.max()), 1e-12)
+    if weather.foreground:
+        nearest = float(np.quantile(depth, weather.foreground))
+        depth = (depth - nearest).clip(0) / max(1 - nearest, 1e-6)
     transmission = np.exp(-float(weather.beta) * depth)[..., None]
     shading = 1 + float(weather.uneven) * (2 * smooth_noise(*size, 3, for_light) - 1)
     light = (shading[..., None] * np.array(weather.light, np.float32)).clip(0, 1)
