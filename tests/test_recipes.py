@@ -57,19 +57,26 @@ def test_steps_caps_every_stage():
     assert {each.steps for each in (stages.target, stages.target.tune, stages.restorer, stages.match)} == {3}
 
 
-def test_the_default_recipe_is_the_one_that_made_the_packaged_model():
-    recipe, manifest = read_recipe("default"), ModelFolder.find("default").manifest
-    assert (recipe.backbone, recipe.restorer, recipe.clear_below) == (
+def test_the_packaged_recipes_are_those_that_made_the_packaged_model():
+    manifest = ModelFolder.find("default").manifest
+    base = read_recipe("base")
+    second = read_recipe("default", ["train.restorer.start_from=base"])
+    final = read_recipe("final", ["train.joint.start_from=second"])
+    assert (final.backbone, final.restorer, final.clear_below) == (
         manifest.backbone,
         manifest.restorer,
         manifest.clear_below,
     )
-    second = read_recipe("default", ["train.restorer.start_from=base"])
-    made_by = {"restorer": second, "match": second, "source": read_recipe("base"), "style": read_recipe("base")}
+    made_by = {
+        "source": (base, base.train.source),
+        "restorer": (second, second.train.restorer),
+        "match": (final, final.train.joint),
+        "style": (final, final.train.joint),
+    }
     assert manifest.stages.keys() == made_by.keys()
     for name, record in manifest.stages.items():
-        schedule, stored = getattr(made_by[name].train, name), dict(record.recipe)
-        assert (stored.pop("seed"), stored.pop("weather")) == (made_by[name].seed, made_by[name].weather)
+        (recipe, schedule), stored = made_by[name], dict(record.recipe)
+        assert (stored.pop("seed"), stored.pop("weather")) == (recipe.seed, recipe.weather)
         assert schedule.model_validate(stored) == schedule
         assert record.steps == schedule.steps
 
