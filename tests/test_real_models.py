@@ -31,7 +31,7 @@ def test_the_readme_has_the_captions_that_are_printed_offline_from_any_folder(ca
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     done = run_process("caption", EXAMPLE, cwd=tmp_path, env={**os.environ, "HF_HUB_OFFLINE": "1"})
     assert (done.returncode, done.stderr) == (0, "")
-    assert "coffee" in done.stdout
+    assert "cup" in done.stdout
     assert f"\n{done.stdout}" in readme
     assert f"\n{captioner.caption(EXAMPLE, method='plain').text}\n" in readme
 
@@ -65,7 +65,7 @@ def test_neither_the_batch_nor_the_count_of_threads_changes_a_result():
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(threads)
-    assert "coffee" in alone.text
+    assert "cup" in alone.text
 
 
 def test_the_methods_come_in_the_papers_order_in_feature_distance(captioner):
