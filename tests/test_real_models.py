@@ -27,13 +27,18 @@ def captioner():
     return raincap.load(device="cpu")
 
 
-def test_the_readme_has_the_captions_that_are_printed_offline_from_any_folder(captioner, tmp_path):
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    done = run_process("caption", EXAMPLE, cwd=tmp_path, env={**os.environ, "HF_HUB_OFFLINE": "1"})
+@pytest.mark.parametrize(
+    ("method", "flags", "things"),
+    [("matched", "", ["cup", "wooden table"]), ("plain", " --method plain", ["glass", "saucer"])],
+)
+def test_the_readmes_examples_name_the_same_things_offline_from_any_folder(captioner, tmp_path, method, flags, things):
+    """The wording depends on the kind of processor, so it is compared only with this machine's."""
+    lines = (ROOT / "README.md").read_text(encoding="utf-8").splitlines()
+    shown = lines[lines.index(f"$ raincap caption examples/rain.png{flags}") + 1]
+    done = run_process("caption", EXAMPLE, *flags.split(), cwd=tmp_path, env={**os.environ, "HF_HUB_OFFLINE": "1"})
     assert (done.returncode, done.stderr) == (0, "")
-    assert "cup" in done.stdout
-    assert f"\n{done.stdout}" in readme
-    assert f"\n{captioner.caption(EXAMPLE, method='plain').text}\n" in readme
+    assert done.stdout == f"{captioner.caption(EXAMPLE, method=method).text}\n"
+    assert [thing for thing in things if thing in shown and thing in done.stdout] == things
 
 
 def test_a_question_gets_the_answer_that_transformers_gives_with_one_tile(captioner):
