@@ -1,9 +1,9 @@
 """Captioning: load a model, then ask it about photos."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any, overload
@@ -34,6 +34,17 @@ class Caption:
     """0 to 1: higher for captions that tend to be better. None if the decoder gives no probabilities."""
     blank: bool = False
     """The frame is flat or only noise. `text` then says so, and `confidence` is 0."""
+    scene: str = ""
+    """The caption with no word of the weather. For an answer, or with no weather reader, the same as `text`."""
+    weather: str | None = None
+    """One of "rain", "snow", "fog", "dust" or "none". None for a blank frame, or if the model has no weather reader."""
+    tags: dict[str, float] = field(default_factory=dict, hash=False)
+    """The probability of each weather, and of "flood", "night", "person" and "vehicle". Empty if `weather` is None."""
+    probability: float | None = None
+    """Of "yes", if the prompt was a yes-or-no question. `text` is then Yes. or No."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "scene", self.scene or self.text)
 
     def __str__(self) -> str:
         return self.text
@@ -127,6 +138,15 @@ class Captioner:
         remaining: Iterator[Any] = iter([images] if _is_one(images) else images)
         batches = iter(lambda: self._caption_batch(islice(remaining, size), encoder, request), [])
         return (result for batch in batches for result in batch)
+
+    def ask(self, image: ImageSource, prompts: Sequence[str | None], *, method: str = "matched") -> list[Caption]:
+        """A result for each prompt about one photo, which is encoded only once. None asks for the caption."""
+        encoder, requests = self.encoder(method), [Request(prompt) for prompt in prompts]
+        prepared = encoder.prepare(load_image(image, at_least=self.backbone.input_size))
+        if prepared.blank:
+            return [Caption.of(None, method, prepared.visibility) for _ in requests]
+        features = encoder.encode(prepared)
+        return [Caption.of(self.backbone.describe(features, each)[0], method, prepared.visibility) for each in requests]
 
     def _caption_batch(
         self, images: Iterable[ImageSource], encoder: Encoder, request: Request
