@@ -26,6 +26,19 @@ def written(format, results):
     return stream.getvalue()
 
 
+LATER_COLUMNS = [
+    "scene",
+    "weather",
+    "probability",
+    "rain",
+    "snow",
+    "fog",
+    "dust",
+    "flood",
+    "night",
+    "person",
+    "vehicle",
+]
 MIXED = {"a.jpg": said("A bus."), "bad.jpg": ImageError("bad.jpg: empty"), "雨.png": said('A "b", c.', None, None)}
 
 
@@ -51,21 +64,32 @@ def test_doubts_are_in_the_row_or_else_on_standard_error(capsys):
 
 
 def test_jsonl():
-    seen = {"method": "matched", "blank": False}
+    seen = {"method": "matched", "blank": False, "weather": None, "tags": {}, "probability": None}
     assert [json.loads(line) for line in written("jsonl", MIXED).splitlines()] == [
-        {"path": "a.jpg", "caption": "A bus.", "visibility": 0.123, "confidence": 0.877} | seen,
+        {"path": "a.jpg", "caption": "A bus.", "scene": "A bus.", "visibility": 0.123, "confidence": 0.877} | seen,
         {"path": "bad.jpg", "error": "bad.jpg: empty"},
-        {"path": "雨.png", "caption": 'A "b", c.', "visibility": None, "confidence": None} | seen,
+        {"path": "雨.png", "caption": 'A "b", c.', "scene": 'A "b", c.', "visibility": None, "confidence": None} | seen,
     ]
 
 
 def test_csv():
     assert list(csv.reader(io.StringIO(written("csv", MIXED)))) == [
-        ["path", "caption", "method", "visibility", "error", "confidence", "blank"],
-        ["a.jpg", "A bus.", "matched", "0.123", "", "0.877", "false"],
-        ["bad.jpg", "", "", "", "bad.jpg: empty", "", ""],
-        ["雨.png", 'A "b", c.', "matched", "", "", "", "false"],
+        ["path", "caption", "method", "visibility", "error", "confidence", "blank", *LATER_COLUMNS],
+        ["a.jpg", "A bus.", "matched", "0.123", "", "0.877", "false", "A bus.", *[""] * 10],
+        ["bad.jpg", "", "", "", "bad.jpg: empty", *[""] * 13],
+        ["雨.png", 'A "b", c.', "matched", "", "", "", "false", 'A "b", c.', *[""] * 10],
     ]
+
+
+def test_the_weather_the_tags_and_the_chance_of_yes_are_in_the_row():
+    tags = dict.fromkeys(LATER_COLUMNS[3:], 0.0) | {"rain": 0.94449, "flood": 0.8806}
+    facts = {"scene": "A bus.", "weather": "rain", "tags": tags, "probability": 0.06951}
+    results = {"a.jpg": SimpleNamespace(**vars(said("A bus in rain.")), **facts)}
+    rounded = facts | {"tags": tags | {"rain": 0.944, "flood": 0.881}, "probability": 0.07}
+    row = json.loads(written("jsonl", results))
+    assert {name: row[name] for name in facts} == rounded
+    _, row = csv.reader(io.StringIO(written("csv", results)))
+    assert row[7:] == ["A bus.", "rain", "0.07", "0.944", "0.0", "0.0", "0.0", "0.881", "0.0", "0.0", "0.0"]
 
 
 @pytest.mark.parametrize("text", ["=1+1", "+1", "-1", "@SUM(A1)", " =1"])
@@ -100,7 +124,7 @@ def test_odd_names_cannot_break_a_row(seed):
     )
     assert [line.count("\t") for line in text.splitlines()] == [1] * 5
     assert [json.loads(line)["path"] for line in jsonl.splitlines()] == names
-    assert [len(row) for row in csv.reader(table.splitlines())] == [7] * 6
+    assert [len(row) for row in csv.reader(table.splitlines())] == [18] * 6
     assert [row["file_name"] for row in json.loads(coco)] == names
 
 

@@ -5,6 +5,7 @@ import io
 from html import escape
 from pathlib import Path
 
+from raincap.facts import THRESHOLD
 from raincap.media.images import load_image
 from raincap.media.results import Result, Writer, one_line
 
@@ -46,7 +47,9 @@ class GalleryWriter(Writer):
     def _caption(self, path: Path, caption: Result) -> None:
         alt = f"Uncertain: {caption.text}" if caption.doubt and not caption.blank else caption.text
         doubt = f'<p class="doubt">{_text(caption.doubt.capitalize())}.</p>' if caption.doubt else ""
-        shares = {"visibility": caption.visibility, "confidence": caption.confidence}
+        tags = {tag: chance for tag, chance in caption.tags.items() if chance >= THRESHOLD or tag == caption.weather}
+        shares = {"yes": caption.probability, **tags}
+        shares |= {"visibility": caption.visibility, "confidence": caption.confidence}
         facts = [path, *(f"{name} {share:.0%}" for name, share in shares.items() if share is not None)]
         self.stream.write(
             f'<li><figure><img src="{_thumbnail(path)}" alt="{_text(alt)}" loading="lazy"><figcaption>'

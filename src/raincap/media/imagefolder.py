@@ -22,6 +22,10 @@ class ImageFolderWriter(Writer):
     def __init__(self, stream: TextIO, paths: Sequence[Path], folder: Path) -> None:
         super().__init__(stream, paths)
         self.folder = folder
+        self._columns: list[str] = []
+
+    def follow(self, first_line: str) -> None:
+        self._columns = list(json.loads(first_line))
 
     def _caption(self, path: Path, caption: Result) -> None:
         if caption.blank:
@@ -30,9 +34,14 @@ class ImageFolderWriter(Writer):
         name = name_within(self.folder, path)
         if _UNFIT.search(name):
             raise ImageError(f"{path}: an imagefolder cannot hold a name with '\\', '::' or bytes that are not text")
-        self.stream.write(
-            json.dumps({"file_name": name, "text": caption.text, "confidence": caption.confidence}) + "\n"
-        )
+        row: dict[str, object] = {"file_name": name, "text": caption.text, "confidence": caption.confidence}
+        row["scene"] = caption.scene
+        if caption.tags:  # Parquet has no type for an empty object.
+            row |= {"weather": caption.weather, "tags": caption.tags}
+        if caption.probability is not None:
+            row["probability"] = caption.probability
+        self._columns = self._columns or list(row)  # `datasets` wants the same in every row.
+        self.stream.write(json.dumps({column: row.get(column) for column in self._columns}) + "\n")
 
 
 def name_within(folder: Path, photo: Path) -> str:

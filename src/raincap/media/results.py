@@ -7,12 +7,13 @@ import sys
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import Protocol, TextIO
 
 from raincap.errors import ImageError
+from raincap.facts import TAGS
 
 LOW_CONFIDENCE = 0.37  # Below this, an output with no place for the number warns instead.
 
@@ -46,14 +47,27 @@ class Result:
     visibility: float | None = None
     confidence: float | None = None
     blank: bool = False
+    scene: str = ""
+    weather: str | None = None
+    tags: dict[str, float] = field(default_factory=dict, hash=False)
+    probability: float | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "scene", self.scene or self.text)
 
     @classmethod
     def of(cls, caption: CaptionLike) -> "Result":
-        visibility, confidence = (
-            None if share is None else round(float(share), 3)
-            for share in (caption.visibility, getattr(caption, "confidence", None))
+        return cls(
+            caption.text,
+            caption.method,
+            _rounded(caption.visibility),
+            _rounded(getattr(caption, "confidence", None)),
+            bool(getattr(caption, "blank", False)),
+            getattr(caption, "scene", ""),
+            getattr(caption, "weather", None),
+            {tag: round(float(chance), 3) for tag, chance in getattr(caption, "tags", {}).items()},
+            _rounded(getattr(caption, "probability", None)),
         )
-        return cls(caption.text, caption.method, visibility, confidence, bool(getattr(caption, "blank", False)))
 
     def fields(self) -> dict[str, object]:
         """As they are named in a row of results."""
@@ -111,6 +125,9 @@ class Writer(ABC):
         self.stream.flush()
         return not isinstance(result, ImageError)
 
+    def follow(self, first_line: str) -> None:  # noqa: B027  Most formats take any row after any other.
+        """Keep to the columns of the file that begins with this line, to which the rows will be added."""
+
     def finish(self) -> None:
         self.stream.write(self.ending)
         self.stream.flush()
@@ -147,8 +164,15 @@ class _Csv(_JsonLines):
     def _start(self) -> None:
         # New columns go last, for scripts that count them.
         columns = ["path", "caption", "method", "visibility", "error", "confidence", "blank"]
-        self._table = csv.DictWriter(self.stream, columns, lineterminator="\n")
+        columns += ["scene", "weather", "probability", *TAGS]
+        self._table = csv.DictWriter(self.stream, columns, extrasaction="ignore", lineterminator="\n")
         self._table.writeheader()
+
+    def follow(self, first_line: str) -> None:
+        self._table.fieldnames = next(csv.reader([first_line]))
+
+    def _caption(self, path: Path, caption: Result) -> None:
+        self._row({"path": str(path), **caption.fields(), **caption.tags})
 
     def _row(self, row: dict[str, object]) -> None:
         self._table.writerow({column: _cell(value) for column, value in row.items()})
@@ -178,6 +202,10 @@ def open_writer(format: Format | str, stream: TextIO, paths: Sequence[Path]) -> 
         Format.COCO: _Coco,
     }
     return writers[Format(format)](stream, paths)
+
+
+def _rounded(share: float | None) -> float | None:
+    return None if share is None else round(float(share), 3)
 
 
 def _cell(value: object) -> object:

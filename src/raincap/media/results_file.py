@@ -42,6 +42,9 @@ class ResultsFile:
         self._writer = writer(self._buffer, [*(Path(row.path) for row, photo in found.items() if not photo), *photos])
         self._writer.captions = sum(not row.failed for row in found)
         self._header = self._take()
+        if any(row.size for row in self._rows):
+            with self.path.open("rb") as file:
+                self._writer.follow(file.readline().decode())
         self._files = ExitStack()
         self._started = False
 
