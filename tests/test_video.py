@@ -115,6 +115,13 @@ def test_sound_that_outlasts_the_picture_is_no_cut(clip, tmp_path, name):
     assert [text for _, _, text in timeline(tmp_path / name)] == ["red", "green", "blue"]
 
 
+def test_a_title_that_is_not_utf8_is_no_obstacle(tmp_path):
+    path = write_clip(tmp_path / "a.mkv", THREE_SHOTS)
+    assert b"Lavf" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"Lavf", "Café".encode("latin-1")))
+    assert timeline(path) == TIMELINE
+
+
 def test_bad_files_are_named_with_their_cause(tmp_path):
     (tmp_path / "index.mp4").write_bytes(write_clip(tmp_path / "whole.mp4", THREE_SHOTS).read_bytes()[:2000])
     (tmp_path / "empty.mp4").touch()

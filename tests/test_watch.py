@@ -1,13 +1,16 @@
+import errno
 import json
 import logging
 import os
 import re
 import shutil
 import socket
+import ssl
 import threading
 import traceback
-from contextlib import closing
+from contextlib import closing, nullcontext
 from itertools import cycle, islice
+from types import SimpleNamespace
 from urllib.parse import quote
 
 import av
@@ -15,9 +18,10 @@ import numpy as np
 import pytest
 from clips import BLUE, GREEN, PASSWORD, RED, YELLOW, ColourNamer, camera, jpeg, scene, self_signed, write_clip
 from conftest import run_in_process
+from PIL import Image
 
 import raincap
-from raincap.video import VideoError, folders, streams, watch
+from raincap.video import VideoError, certificates, folders, streams, watch
 from raincap.video.urls import without_secrets
 
 LOGIN = f"admin:{quote(PASSWORD, safe='')}"
@@ -151,6 +155,39 @@ def test_no_part_of_any_password_is_shown():
 def test_a_missing_webcam_is_an_error(tmp_path, capsys):
     assert run_in_process("watch", f"webcam:{tmp_path}/unplugged") == 1
     assert "unplugged: " in capsys.readouterr().err
+
+
+def test_a_webcam_that_has_no_frame_yet_is_asked_again(tmp_path, monkeypatch):
+    class Impatient:
+        """Answers EAGAIN before every packet, as FFmpeg's AVFoundation device does between frames."""
+
+        def __init__(self, container):
+            self.streams, self.packets = container.streams, container.demux()
+
+        def demux(self):
+            if packet := next(self.packets, None):
+                yield packet
+            raise av.error.BlockingIOError(errno.EAGAIN, "Resource temporarily unavailable")
+
+    monkeypatch.setattr(streams, "TIMEOUT", 1)
+    with av.open(str(write_clip(tmp_path / "a.avi", [scene(RED)] * 3 + [scene(BLUE)], codec="mjpeg"))) as clip:
+        monkeypatch.setattr(streams, "open_container", lambda *_, **__: nullcontext(Impatient(clip)))
+        namer, seen = ColourNamer(), []
+        with pytest.raises(VideoError, match="no picture for 1 s"):
+            seen.extend(streams.Stream("0", "webcam 0", None, {}).glimpses(0.01, retries=0))
+    assert namer.caption(Image.fromarray(seen[-1].burst[0]), method="matched").text == "blue"
+
+
+@needs_openssl
+def test_on_windows_a_certificate_is_judged_by_the_systems_store(tmp_path, monkeypatch):
+    certificate, store = self_signed(tmp_path / "camera"), [(b"unreadable", "x509_asn", True)]
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    monkeypatch.setattr(certificates, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(ssl, "enum_certificates", lambda _: store, raising=False)
+    with camera(certificate=certificate) as server:
+        assert "certutil" in certificates.certificate_fault(f"https://{server.host}/", 5)
+        store.append((ssl.PEM_cert_to_DER_cert(certificate.read_text()), "x509_asn", True))
+        assert certificates.certificate_fault(f"https://{server.host}/", 5) is None
 
 
 def put(path, content, second):

@@ -1,7 +1,12 @@
-"""Checking a camera's TLS certificate. FFmpeg does it, but only when asked, and does not say what it found."""
+"""Checking a camera's TLS certificate. FFmpeg does it, but only when asked, and does not say what it found.
+
+On Windows, FFmpeg leaves the check to Schannel, which trusts Windows' own store and reads no file of certificates.
+"""
 
 import socket
 import ssl
+import sys
+from contextlib import suppress
 
 from raincap.errors import import_extra
 from raincap.video.urls import host_and_path
@@ -20,18 +25,22 @@ def certificate_fault(url: str, timeout: float) -> str | None:
     if scheme not in _PORTS:
         return None
     place, context = host_and_path(url), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    try:
-        context.load_verify_locations(_trusted())
-    except OSError:
-        return f"{_trusted()} holds no certificate in PEM format"
+    if sys.platform == "win32":
+        remedy = "Add it to Windows' trusted roots with `certutil -user -addstore Root FILE` (not SSL_CERT_FILE)"
+        for certificate, _, _ in ssl.enum_certificates("ROOT"):
+            with suppress(ssl.SSLError):  # The store holds some that OpenSSL cannot parse.
+                context.load_verify_locations(cadata=certificate)
+    else:
+        remedy = "Set SSL_CERT_FILE to a certificate that you trust"
+        try:
+            context.load_verify_locations(_trusted())
+        except OSError:
+            return f"{_trusted()} holds no certificate in PEM format"
     try:
         with socket.create_connection((place.hostname, place.port or _PORTS[scheme]), timeout) as connection:
             context.wrap_socket(connection, server_hostname=place.hostname).close()
     except ssl.SSLCertVerificationError as error:
-        return (
-            f"its certificate is not trusted ({error.verify_message.rstrip('.')}). "
-            "Set SSL_CERT_FILE to a certificate that you trust, or pass --insecure"
-        )
+        return f"its certificate is not trusted ({error.verify_message.rstrip('.')}). {remedy}, or pass --insecure"
     except (OSError, UnicodeError):
         pass  # FFmpeg's own message will do.
     return None

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from raincap.video.frames import DECODER_OPTIONS, SELF_CONTAINED, Decoder, Frame, VideoError, import_av
+from raincap.video.frames import SELF_CONTAINED, Decoder, Frame, VideoError, import_av, open_container
 
 _PLAYLIST = re.compile(rb"(\xef\xbb\xbf)?\s*(#EXTM3U|ffconcat|v=0|\[playlist\]|<\?xml|<MPD)")
 _MP4 = re.compile(rb"....(ftyp|mdat|wide)", re.DOTALL)
@@ -94,8 +94,7 @@ class VideoFile:
         only_this_file = {"format_whitelist": SELF_CONTAINED, "protocol_whitelist": "file"}
         try:
             # With "file:", a name such as "concat:a|b" stays a name.
-            url = f"file:{path.absolute()}"
-            return self._av.open(url, options=DECODER_OPTIONS | only_this_file, metadata_errors="replace")
+            return open_container(f"file:{path.absolute()}", only_this_file)
         except self._av.FFmpegError as error:
             if _PLAYLIST.match(header):
                 cause = "is a playlist, not a video; the files and addresses that it names are not opened"

@@ -29,6 +29,14 @@ def import_av() -> Any:
     return import_extra("av", "video", "Reading video")
 
 
+def open_container(address: str, options: dict[str, str], **settings: Any) -> Any:
+    """`av.open`, for a file or a stream whose title may be in any encoding."""
+    av = import_av()
+    if av.__version__.startswith("18."):  # The last for Python 3.11. Later ones need no such argument, and refuse it.
+        settings["metadata_errors"] = "replace"
+    return av.open(address, options=DECODER_OPTIONS | options, **settings)
+
+
 def working_size(width: int, height: int) -> tuple[int, int]:
     scale = min(1, _SHORT_SIDE / min(width, height), _LONG_SIDE / max(width, height))
     return max(1, round(width * scale)), max(1, round(height * scale))

@@ -6,13 +6,13 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 from raincap.video.certificates import certificate_fault, tls_options
-from raincap.video.frames import DECODER_OPTIONS, SELF_CONTAINED, Decoder, Frame, Picture, VideoError, import_av
+from raincap.video.frames import SELF_CONTAINED, Decoder, Frame, Picture, VideoError, import_av, open_container
 from raincap.video.sampling import BURST_FRAMES, BURST_SECONDS
 from raincap.video.urls import check_url, without_secrets
 
@@ -25,6 +25,7 @@ _NETWORK_ONLY = {
     "rtsp_flags": "prefer_tcp",  # Packets lost over UDP smear the picture.
     "analyzeduration": "1000000",  # microseconds
 }
+_POLL = 0.01  # seconds
 _REFUSALS = ("HTTPUnauthorizedError", "HTTPForbiddenError", "HTTPNotFoundError")
 
 _log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ class Glimpse:
 class Stream:
     def __init__(self, address: str, name: str, format: str | None, options: dict[str, str]) -> None:
         self.name = name
-        self._address, self._format, self._options = address, format, DECODER_OPTIONS | options
+        self._address, self._format, self._options = address, format, options
         self._av = import_av()
         self._recent: deque[tuple[float, Frame]] = deque(maxlen=BURST_FRAMES)
         self._lock = threading.Lock()
@@ -117,16 +118,16 @@ class Stream:
             return f"this build of PyAV cannot read webcams (it lacks {self._format})", True
         self._heard = time.monotonic()
         try:
-            with self._av.open(
-                self._address, format=self._format, options=self._options, timeout=TIMEOUT, metadata_errors="replace"
-            ) as container:
+            with open_container(self._address, self._options, format=self._format, timeout=TIMEOUT) as container:
                 if again:
                     _log.warning("%s: connected", self.name)
                 return self._receive(container), False
         except self._av.FFmpegError as error:  # Only its strerror is safe: the error itself holds the URL.
             if time.monotonic() - self._heard >= TIMEOUT:  # For RTSP, FFmpeg calls this "invalid data".
                 return f"no picture for {TIMEOUT:g} s", False
-            checked = error.errno == errno.EIO and self._options.get("tls_verify") == "1"
+            # FFmpeg reports a failed handshake as an I/O error, and on Windows as an unknown one.
+            handshake = error.errno == errno.EIO or isinstance(error, self._av.error.UnknownError)
+            checked = handshake and self._options.get("tls_verify") == "1"
             if checked and (fault := certificate_fault(self._address, TIMEOUT)):
                 return fault, True
             return error.strerror, self._format is not None or type(error).__name__ in _REFUSALS
@@ -137,7 +138,7 @@ class Stream:
 
     def _receive(self, container: Any) -> str | None:
         decoder = Decoder(container, self.name)
-        for packet in container.demux():
+        for packet in self._packets(container):
             if self._stop.is_set():
                 break
             ours = packet.stream.index == decoder.stream.index
@@ -150,3 +151,14 @@ class Stream:
             if time.monotonic() - self._heard > 2 * TIMEOUT:  # Sound can keep a dead picture connected.
                 return f"no picture for {2 * TIMEOUT:g} s"
         return None
+
+    def _packets(self, container: Any) -> Iterator[Any]:
+        """A Mac's webcam does not wait for its next frame: it answers "try again", which ends PyAV's loop."""
+        while not self._stop.is_set():
+            try:
+                yield from container.demux()
+                return
+            except self._av.error.BlockingIOError:
+                if time.monotonic() - self._heard >= TIMEOUT:
+                    raise
+                self._stop.wait(_POLL)
