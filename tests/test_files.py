@@ -104,3 +104,13 @@ def test_outputs_never_collide_whatever_the_order(seed):
     assert len({unicodedata.normalize("NFD", file).lower() for file in files}) == 4 * len(set(paths))
     assert all(len(file.encode()) <= 255 and "/" not in file for file in files)
     assert output_names(rng.sample(paths, len(paths))) == names
+
+
+def test_a_share_gives_no_thumbnails_deleted_photos_or_raw_files(tmp_path):
+    kept = [photo(tmp_path / name) for name in ["#1/a.jpg", "@home/a.jpg", "Recycled/a.jpg", "a.jpg"]]
+    for folder in ["@eaDir/a.jpg", "#recycle", "$RECYCLE.BIN", "$Recycle.Bin/S-1", "#1/@Recycle", "#snapshot"]:
+        photo(tmp_path / folder / "x.jpg")
+    for suffix in ["3fr", "IIQ", "erf", "mef", "mos", "kdc", "dcr", "fff", "srf", "rwl"]:
+        photo(tmp_path / f"b.{suffix}", "TIFF")
+    assert find_images([tmp_path]) == kept
+    assert find_images([tmp_path / "#recycle"]) == [tmp_path / "#recycle" / "x.jpg"]

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, PngImagePlugin
 
 from raincap.errors import ImageError
 from raincap.media import images
@@ -292,3 +292,62 @@ def test_floats_round_trip_through_a_png(tmp_path):
     assert [path.name for path in (tmp_path / "new").iterdir()] == ["a.png"]
     assert difference(tmp_path / "new" / "a.png", NOISE) == 0
     assert np.asarray(from_float(np.array([[-1, 0.0019, 0.002, 0.999, 7]]))).tolist() == [[0, 0, 1, 255, 255]]
+
+
+JPEGS = [{}, {"optimize": True}, {"progressive": True}, {"restart_marker_blocks": 2}, {"subsampling": 0}]
+
+
+@pytest.mark.parametrize("options", JPEGS, ids=str)
+@pytest.mark.parametrize("pixels", [PHOTO, NOISE, GREY, NOISE[:1, :1], np.zeros((640, 640), np.uint8)], ids=np.shape)
+def test_a_whole_jpeg_is_read_however_it_ends(pixels, options):
+    data = encode(pixels, "JPEG", **options)
+    expected = np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))
+    for ending in (b"\xff\xd9", b"", b"\xff", bytes(2000), bytes(2000) + b"\xff\xd9", b"\xff\xd9" + data):
+        assert difference(data[:-2] + ending, expected) == 0
+
+
+@pytest.mark.parametrize("options", JPEGS, ids=str)
+@pytest.mark.parametrize("at_least", [None, 8])
+def test_a_jpeg_that_lost_data_is_an_error_however_it_ends(options, at_least):
+    data = encode(np.tile(NOISE, (3, 3, 1)), "JPEG", **options)
+    third = len(data) // 3
+    kept, wiped = data[:third], bytes(2 * third)
+    hole = data[: third // 2] + data[-third // 2 :]
+    for damaged in (kept + data[-2:], hole, kept + wiped + data[-2:], kept + wiped, data[:-300]):
+        with pytest.raises(ImageError, match="damaged or cut off"):
+            load_image(damaged, at_least=at_least)
+
+
+@pytest.mark.parametrize("kind", ["xmp", "text", "profile"])
+def test_a_png_with_megabytes_of_packed_metadata(kind):
+    info, padding = PngImagePlugin.PngInfo(), " " * 1_400_000
+    turned = '<x:xmpmeta tiff:Orientation="6"/>'
+    info.add_itxt("XML:com.adobe.xmp", turned + padding * (kind == "xmp"), zip=True)
+    info.add_text("workflow", padding * (kind == "text"), zip=True)
+    profile = padding.encode() * (kind == "profile")
+    assert difference(encode(STORED[6], "PNG", pnginfo=info, icc_profile=profile), PHOTO) == 0
+
+
+def test_a_sound_file_over_a_limit_is_told_the_limit(monkeypatch):
+    monkeypatch.setattr("raincap.media.png.MAX_METADATA", 2_000_000)
+    jpeg, avif, heic = (encode(PHOTO, format) for format in ("JPEG", "AVIF", "HEIC"))
+
+    def stating(data, width, height):
+        at = data.index(b"ispe") + 8
+        return data[:at] + struct.pack(">II", width, height) + data[at + 8 :]
+
+    for data, limit in [
+        (encode(PHOTO, "PNG", icc_profile=bytes(2_000_001)), "2 MB"),
+        (jpeg.replace(struct.pack(">BHH", 8, 48, 64), struct.pack(">BHH", 8, 48, 65_535)), "65,500 pixels"),
+        (stating(avif, 40_000, 48), "32,768 pixels"),
+        (stating(avif, 20_000, 20_000), "120 megapixels"),
+        (stating(heic, 40_000, 40_000), "120 megapixels"),
+    ]:
+        with pytest.raises(ImageError, match=f"than the limit of {limit}"):
+            load_image(data)
+
+
+def test_a_raw_file_that_is_named_is_called_raw(tmp_path):
+    (tmp_path / "a.IIQ").write_bytes(b"II*\0" + bytes(99))
+    with pytest.raises(ImageError, match="camera raw files are not supported"):
+        load_image(tmp_path / "a.IIQ")

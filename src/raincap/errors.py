@@ -1,7 +1,18 @@
 """Errors that a user can act on. The command prints their message with no traceback."""
 
+import errno
 import importlib
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
+
+# torch, OpenCV, ONNX Runtime and the image decoders have no MemoryError, and say it in words.
+_NO_MEMORY = re.compile(
+    r"out of memory|(not enough|insufficient|can't allocate|cannot allocate) memory|failed to allocate|bad.alloc"
+    r"|memory allocation|decoder error -9",
+    re.IGNORECASE,
+)
 
 
 class RaincapError(Exception):
@@ -26,6 +37,27 @@ class ModelError(RaincapError):
 
 class TrainingError(RaincapError):
     """A training run cannot start or go on."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whichever library ran out, and on whichever device."""
+    if isinstance(error, OSError) and error.errno:
+        return error.errno == errno.ENOMEM
+    return isinstance(error, MemoryError) or (
+        not isinstance(error, RaincapError) and bool(_NO_MEMORY.search(str(error)))
+    )
+
+
+@contextmanager
+def enough_memory(photo: object, task: str) -> Iterator[None]:
+    """Make running out of memory the error of one photo, so that the others go on."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        error.__traceback__ = None  # Its frames hold the arrays that filled the memory.
+        raise ImageError(f"{photo}: not enough memory to {task}") from error
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

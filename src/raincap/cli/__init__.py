@@ -1,12 +1,14 @@
 """The `raincap` command. Its modules import torch only once a command runs, so `--help` is instant."""
 
 import logging
+import os
 import sys
 
 import typer
 
 from raincap.cli import adapt, caption, derain, evaluate, export, reproduce, score, serve, synth, train, watch
-from raincap.errors import RaincapError, UsageError
+from raincap.errors import RaincapError, UsageError, is_out_of_memory
+from raincap.storage import NO_ROOM
 
 app = typer.Typer(
     help="Say what is in a photo taken in heavy rain.",
@@ -36,6 +38,22 @@ def main() -> None:
     """Exit 0 when all is done, 1 when some input failed, 2 on wrong usage."""
     try:
         app(prog_name="raincap")
-    except (RaincapError, OSError) as error:
-        print(f"raincap: {error}", file=sys.stderr)
+    except Exception as error:
+        if not (isinstance(error, RaincapError | OSError) or is_out_of_memory(error)):
+            raise
+        print(f"raincap: {_explain(error)}", file=sys.stderr)
+        try:
+            sys.stdout.flush()
+        except OSError:  # Python would try again as it exits, and print the error a second time.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(2 if isinstance(error, UsageError) else 1)
+
+
+def _explain(error: Exception) -> str:
+    if is_out_of_memory(error):
+        return "not enough memory; close other programs, or use a smaller batch or fewer workers"
+    if isinstance(error, OSError) and error.errno in NO_ROOM:
+        return f"cannot write {error.filename or 'the output'}: {error.strerror}"
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)

@@ -13,6 +13,7 @@ from raincap.media.imagefolder import METADATA, ImageFolderWriter, name_within
 from raincap.media.locks import locked
 from raincap.media.results import CaptionLike, open_writer, report
 from raincap.media.results_file import OpenWriter, ResultsFile
+from raincap.storage import naming
 
 
 class Format(StrEnum):
@@ -67,7 +68,10 @@ class Outputs:
         elif self.file is None or common.is_stream(self.file):
             if resume:
                 raise UsageError("--resume needs --output FILE")
-            with self.file.open("w", encoding="utf-8") if self.file else nullcontext(common.stdout()) as stream:
+            with (
+                naming(self.file or "standard output"),
+                self.file.open("w", encoding="utf-8") if self.file else nullcontext(common.stdout()) as stream,
+            ):
                 yield _Stream(partial(self._writer(), stream, self.photos)), self.photos
         else:
             common.check_outputs([self.file], self.photos, overwrite=True)

@@ -10,6 +10,7 @@ from typing import Any
 from raincap.datasets import records
 from raincap.datasets.records import Row
 from raincap.errors import DataError
+from raincap.media.names import composed
 
 _TOKEN_LINE = re.compile(r"\s*(?P<name>[^\t]+?)#(?P<number>\d+)(?:\s+(?P<caption>[^\t]*)\s*)?")
 _TOKEN_FILE = re.compile(r"\s*[^\t\n,;|]+\.\w+#\d+\s")
@@ -102,7 +103,7 @@ def _flickr_tokens(path: Path, text: str) -> list[Entry]:
             raise DataError(f"{path}, line {number}: expected 'photo.jpg#0', a tab and a caption: {line!r:.80}")
         name = records.file_name(found["name"])
         caption_ids.append(f"{name}#{found['number']}")
-        entry = entries.setdefault(name, Entry(name, name, split=splits.get(name)))
+        entry = entries.setdefault(name, Entry(name, name, split=splits.get(composed(name))))
         entry.captions.append(found["caption"] or "")
     if twice := records.repeated(caption_ids):
         raise DataError(f"{path} repeats these ids: {records.name_some(twice)}.")
@@ -114,7 +115,7 @@ def _flickr_splits(folder: Path) -> dict[str, str | None]:
     for path in sorted(folder.iterdir()):
         if (found := _SPLIT_LIST.fullmatch(path.name)) and not path.name.startswith("."):
             split = split_name(found[1])
-            for name in filter(None, map(records.file_name, records.read_text(path).split("\n"))):
+            for name in filter(None, map(records.file_name, composed(records.read_text(path)).split("\n"))):
                 if splits.setdefault(name, split) != split:
                     raise DataError(f"{path} lists {name}, which is also in the split '{splits[name]}'.")
     return splits

@@ -8,6 +8,7 @@ from pathlib import Path
 from raincap.datasets.caption_formats import split_name
 from raincap.datasets.records import name_some
 from raincap.errors import DataError
+from raincap.media.names import is_hidden, on_disk
 
 _CAPTION_FILE = re.compile(
     r"metadata\.(jsonl|csv)|dataset_.*\.json|captions.*\.(json|jsonl|csv|tsv|txt)"
@@ -67,7 +68,7 @@ def image_folder(caption_file: Path, names: Sequence[str], given: Path | None) -
     probes = names[:: max(1, len(names) // _PROBES)]
 
     def holds_images(folder: Path) -> bool:
-        return any(is_file(folder / name) for name in probes)
+        return any(is_file(on_disk(folder / name)) for name in probes)
 
     if folder := next(filter(holds_images, likely), None):
         return folder
@@ -92,4 +93,4 @@ def _caption_files_in(folder: Path) -> list[Path]:
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.glob("[!.]*") if path.is_dir())
+    return sorted(path for path in folder.glob("*") if not is_hidden(path.name) and path.is_dir())

@@ -10,6 +10,7 @@ from raincap.datasets import caption_layouts as layouts
 from raincap.datasets.caption_formats import Entry, parse, split_name
 from raincap.datasets.records import name_some, repeated
 from raincap.errors import DataError
+from raincap.media.names import on_disk
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ def read_captions(source: Path, *, images: Path | None = None, split: str | None
         if entries:
             folder = layouts.image_folder(file, [entry.name for entry in entries], images)
             items += [
-                CaptionedImage(entry.id, folder / entry.name, tuple(entry.captions), entry.split, entry.extra)
+                CaptionedImage(entry.id, on_disk(folder / entry.name), tuple(entry.captions), entry.split, entry.extra)
                 for entry in entries
             ]
     if wanted and present and wanted not in present:

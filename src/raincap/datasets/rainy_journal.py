@@ -10,7 +10,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from raincap.datasets.rainy_format import Entry, Made, Settings
-from raincap.storage import write_atomically
+from raincap.storage import naming, write_atomically
 
 JOURNAL = ".raincap-synth.jsonl"
 
@@ -25,7 +25,7 @@ class Journal(BaseModel):
 
     def note(self, folder: Path, key: str, made: Made) -> None:
         self.entries[key].made = made
-        with (folder / JOURNAL).open("a", encoding="ascii") as file:
+        with naming(folder / JOURNAL), (folder / JOURNAL).open("a", encoding="ascii") as file:
             file.write(json.dumps([key, made.model_dump()]) + "\n")
 
 

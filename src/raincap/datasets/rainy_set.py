@@ -17,6 +17,7 @@ from raincap.datasets.rainy_photo import make_photo
 from raincap.datasets.records import name_some, repeated
 from raincap.errors import DataError, ImageError, UsageError
 from raincap.media.files import output_names
+from raincap.media.names import composed
 from raincap.weather.depth_sources import DepthSource
 
 Orders = dict[str, tuple[Path, dict[str, Path]]]  # By key: a photo, and the files to make from it.
@@ -42,9 +43,9 @@ class SynthJob:
                 "pass --overwrite or choose another --output"
             )
         planned = {_files(entry, settings)["rainy"]: entry for entry in _entries(items, settings)}
-        self.sources = {key: item.path for key, item in zip(planned, items, strict=True)}
-
         earlier = before.entries if before and before.settings == settings else {}
+        planned = _as_named_before(planned, earlier)
+        self.sources = {key: item.path for key, item in zip(planned, items, strict=True)}
         afresh = overwrite and before is not None and before.finished  # Else even --overwrite resumes.
         self.foreign: list[Path] = []  # Outputs that no earlier run made from the same photo.
         for key, entry in planned.items():
@@ -56,11 +57,11 @@ class SynthJob:
         self.foreign += [] if earlier else self._index
 
         # Earlier photos stay, unless they now have another name or split: a set must not hold one twice.
-        again = {(entry.source_id, entry.source_sha256) for entry in planned.values()}
+        again = {(composed(entry.source_id), entry.source_sha256) for entry in planned.values()}
         kept = {
             key: entry
             for key, entry in earlier.items()
-            if key in planned or (entry.source_id, entry.source_sha256) not in again
+            if key in planned or (composed(entry.source_id), entry.source_sha256) not in again
         }
         # Sorted, so that the index does not depend on how many runs it took.
         self.journal = Journal(settings=settings, entries=dict(sorted((kept | planned).items())))
@@ -124,6 +125,18 @@ class SynthJob:
 
 def _files(entry: Entry, settings: Settings) -> dict[str, str]:
     return {part: entry.file(part) for part in PARTS} if settings.layers else {"rainy": f"{entry.name}.png"}
+
+
+def _as_named_before(planned: dict[str, Entry], earlier: dict[str, Entry]) -> dict[str, Entry]:
+    """Photos that another system has respelt keep the outputs that they have."""
+    keys = {composed(key): key for key in earlier}
+    renamed = {}
+    for key, entry in planned.items():
+        if key not in earlier and composed(key) in keys:
+            key = keys[composed(key)]
+            entry.name = earlier[key].name
+        renamed[key] = entry
+    return renamed
 
 
 def _entries(items: Sequence[CaptionedImage], settings: Settings) -> list[Entry]:

@@ -16,6 +16,7 @@ from raincap.datasets.records import name_some
 from raincap.errors import DataError, ImageError, UsageError
 from raincap.media.files import find_images
 from raincap.media.images import load_image
+from raincap.media.names import composed
 from raincap.weather.fields import resize
 
 _TWIN_FOLDERS = (("input", "target"), ("rainy", "clean"), ("rain", "norain"))
@@ -152,7 +153,7 @@ def _by_stem(folder: Path) -> dict[Path, list[Path]]:
         raise DataError(f"{folder} holds no images.") from error
     stems = defaultdict(list)
     for photo in photos:
-        stems[photo.relative_to(folder).parent / photo.stem].append(photo)
+        stems[Path(composed(photo.relative_to(folder).parent / photo.stem))].append(photo)
     return stems
 
 
@@ -176,4 +177,6 @@ def _png_size(path: Path) -> tuple[int, int]:
             image.verify()
             return image.size
     except Exception as error:  # Pillow meets damaged data with almost every exception type.
+        if not isinstance(error, OSError | SyntaxError):  # It may be sound, but over one of Pillow's limits.
+            return load_image(path).size
         raise ImageError(f"{path}: {getattr(error, 'strerror', None) or 'damaged or cut off'}") from error

@@ -9,6 +9,7 @@ from raincap.datasets import records
 from raincap.datasets.captions import CaptionedImage
 from raincap.datasets.tokenizer import tokenize
 from raincap.errors import DataError
+from raincap.media.names import composed
 
 # How many folders of two paths agree, counted from the file upward, and whether their suffixes do.
 _Strength = tuple[float, bool]
@@ -97,16 +98,17 @@ class _Index:
             str(item.extra["imgid"]): item.id for item in references if "imgid" in item.extra and not item.id.isdigit()
         }
         self._ids.update({item.id: item.id for item in references})
-        self._folders = {item.path.parent.name for item in references}
+        self._ids = {composed(name): id for name, id in self._ids.items()} | self._ids
+        self._folders = {composed(item.path.parent.name) for item in references}
         self._by_stem: dict[str, list[CaptionedImage]] = defaultdict(list)
         for item in references:
-            self._by_stem[item.path.stem].append(item)
+            self._by_stem[composed(item.path.stem)].append(item)
 
     def find(self, prediction: Prediction) -> tuple[str, _Strength] | None:
         for name in prediction.names:
-            if name in self._ids:
-                return self._ids[name], (_ALL, True)
-            if found := self._find_path(PurePosixPath(name)):
+            if known := self._ids.get(name) or self._ids.get(composed(name)):
+                return known, (_ALL, True)
+            if found := self._find_path(PurePosixPath(composed(name))):
                 return found
         return None
 
@@ -114,7 +116,7 @@ class _Index:
         """The reference whose path ends most like this one. A rainy copy may have another suffix."""
         namesakes = self._by_stem.get(path.stem, [])
         if path.parent.name and path.parent.name in self._folders:
-            namesakes = [item for item in namesakes if item.path.parent.name == path.parent.name]
+            namesakes = [item for item in namesakes if composed(item.path.parent.name) == path.parent.name]
         ranked = sorted(((_strength(path, item.path), item.id) for item in namesakes), reverse=True)
         if len(ranked) > 1 and ranked[0][0] == ranked[1][0]:
             if ranked[0][0][0] == 0:  # Its folder is neither of theirs.
@@ -127,6 +129,6 @@ def _strength(result: PurePosixPath, reference: Path) -> _Strength:
     same_suffix = result.suffix == reference.suffix
     folders = zip(reversed(result.parts[:-1]), reversed(reference.absolute().parts[:-1]), strict=False)
     for agreeing, (ours, theirs) in enumerate(folders):
-        if ours != theirs:
+        if ours != composed(theirs):
             return agreeing, same_suffix
     return _ALL, same_suffix

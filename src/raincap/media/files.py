@@ -2,17 +2,16 @@
 
 import itertools
 import os
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from raincap.errors import UsageError
 from raincap.media.formats import HEADER_BYTES, RAW_SUFFIXES, SUFFIXES, identify
+from raincap.media.names import composed, is_hidden, on_disk
 
 LAYER_TAGS = (".A", ".T", ".S")
 
-_EVERY_RAW_SUFFIX = RAW_SUFFIXES | {".3fr", ".cr3", ".crw", ".iiq", ".orf", ".raf", ".rw2", ".x3f"}
 _MAX_STEM_BYTES = 240  # File names end at 255 bytes; this leaves room for a number, a tag and ".png".
 
 
@@ -22,7 +21,7 @@ def find_images(paths: Iterable[Path], *, skip: Path | None = None) -> list[Path
     A path that is not a folder is always kept, so that reading it can say what is wrong with it.
     `skip` is a subfolder to stay out of, such as the one that outputs go to.
     """
-    named = [Path(path) for path in paths]
+    named = [on_disk(Path(path)) for path in paths]
     skipped = set() if skip is None else {os.path.realpath(skip)}
     found: dict[str, Path] = {}
     for path in named:
@@ -50,7 +49,7 @@ def _walk(top: Path, skipped: set[str]) -> Iterator[Path]:
             continue
         visited.add(real)
         try:
-            children = sorted(child for child in folder.iterdir() if not child.name.startswith("."))
+            children = sorted(child for child in folder.iterdir() if not is_hidden(child.name))
         except OSError:
             yield folder  # It may hold photos, so it gets an error row.
             continue
@@ -108,10 +107,11 @@ def output_names(paths: Iterable[Path], *, tags: Sequence[str] = LAYER_TAGS) -> 
     return {path: names[path] for path in photos}
 
 
-def sidecar_names(photos: Iterable[Path], suffix: str) -> dict[Path, Path]:
+def sidecar_names(photos: Iterable[Path], suffix: str, *, full: bool = False) -> dict[Path, Path]:
     """`a.txt` for `a.jpg`; but `a.jpg.txt` if that exists, or if another image could take `a.txt` for its own.
 
     Every image in the folder counts, not only `photos`, so that separate runs agree on the names.
+    With `full`, it is always `a.jpg.txt`.
     """
     folders: defaultdict[Path, list[Path]] = defaultdict(list)
     for photo in photos:
@@ -122,19 +122,24 @@ def sidecar_names(photos: Iterable[Path], suffix: str) -> dict[Path, Path]:
             present = set(folder.iterdir())
         except OSError:
             present = set()
-        images = {path for path in present if path.suffix.lower() in SUFFIXES | _EVERY_RAW_SUFFIX}.union(named)
+        images = {path for path in present if path.suffix.lower() in SUFFIXES | RAW_SUFFIXES}.union(named)
         claims = Counter(name for image in images for name in {_fold(image.stem), _fold(image.name)})
+        # Two photos whose names only look the same must not share a sidecar.
+        looks = Counter(map(composed, images))
+        alike = {composed(path): path for path in sorted(present) if looks[composed(path.with_suffix(""))] < 2}
         for photo in named:
-            long, short = (_as_spelt(folder, stem, suffix, present) for stem in (photo.name, photo.stem))
+            long, short = (_as_spelt(folder / (stem + suffix), present, alike) for stem in (photo.name, photo.stem))
             shared = claims[_fold(photo.stem)] > 1 or photo.suffix.lower() == suffix
-            names[photo] = long if shared or long in present else short
+            names[photo] = long if full or shared or long in present else short
     return names
 
 
-def _as_spelt(folder: Path, stem: str, suffix: str, present: set[Path]) -> Path:
+def _as_spelt(sidecar: Path, present: set[Path], alike: dict[str, Path]) -> Path:
     """`A.XMP` is the sidecar too. A second one would hide it, or replace it on a disk that ignores letter case."""
-    lower, upper = folder / (stem + suffix), folder / (stem + suffix.upper())
-    return upper if upper in present and lower not in present else lower
+    for spelling in (sidecar, sidecar.with_suffix(sidecar.suffix.upper())):
+        if found := spelling if spelling in present else alike.get(composed(spelling)):
+            return found
+    return sidecar
 
 
 def _qualify(group: list[Path]) -> Iterator[tuple[Path, str]]:
@@ -148,7 +153,7 @@ def _qualify(group: list[Path]) -> Iterator[tuple[Path, str]]:
 
 
 def _fold(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+    return composed(name).casefold()
 
 
 def _shorten(stem: str) -> str:

@@ -10,8 +10,13 @@ SUFFIXES = frozenset(
     | {".avif", ".heic", ".heif", ".hif", ".ppm", ".pgm", ".pbm", ".pnm"}
 )
 
-# Camera raw files begin like a TIFF, but Pillow finds at most a thumbnail in them.
-RAW_SUFFIXES = frozenset({".arw", ".cr2", ".dng", ".nef", ".nrw", ".pef", ".sr2", ".srw"})
+# Most camera raw files begin like a TIFF, but Pillow finds at most a thumbnail in them.
+RAW_SUFFIXES = frozenset(
+    {".3fr", ".ari", ".arq", ".arw", ".bay", ".cap", ".cr2", ".cr3", ".crw", ".cs1", ".dcr", ".dcs", ".dng", ".drf"}
+    | {".eip", ".erf", ".fff", ".gpr", ".iiq", ".k25", ".kc2", ".kdc", ".mdc", ".mef", ".mos", ".mrw", ".nef", ".nrw"}
+    | {".orf", ".ori", ".pef", ".ptx", ".pxn", ".qtk", ".raf", ".raw", ".rdc", ".rw2", ".rwl", ".rwz", ".sr2", ".srf"}
+    | {".srw", ".sti", ".x3f"}
+)
 
 HEADER_BYTES = 64
 

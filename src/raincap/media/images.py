@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import threading
 import warnings
 from collections.abc import Iterator
@@ -13,8 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
-from raincap.errors import ImageError, RaincapError, import_extra
-from raincap.media.formats import HEADER_BYTES, PILLOW_FORMATS, identify
+from raincap.errors import ImageError, RaincapError, import_extra, is_out_of_memory
+from raincap.media import jpeg, png
+from raincap.media.formats import HEADER_BYTES, PILLOW_FORMATS, RAW_SUFFIXES, identify
+from raincap.media.names import on_disk
 from raincap.storage import atomic_path
 
 
@@ -30,6 +33,7 @@ MAX_PIXELS = 120_000_000
 
 _FLOAT_SLACK = 0.01  # Rounding and resampling leave floats a little outside 0..1.
 _CHANNELS = (1, 3, 4)
+_LONGEST_SIDES: dict[str | None, int] = {"JPEG": jpeg.LONGEST_SIDE, "AVIF": 32_768}  # that their decoders take
 _UPRIGHT = {  # By EXIF orientation.
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -48,19 +52,30 @@ def load_image(source: ImageSource, *, at_least: int | None = None) -> Image.Ima
     floats and bool, 0..65535 for uint16, and 0..255 for every other integer type.
     With `at_least`, a large JPEG is decoded at the least scale that leaves both sides that long.
     """
+    with open_image(source, at_least=at_least) as image:
+        return normalise(image, image.info.get("icc_profile"))
+
+
+@contextmanager
+def open_image(source: ImageSource, *, at_least: int | None = None) -> Iterator[Image.Image]:
+    """Yield the image as it is stored, with its metadata. Whatever goes wrong in the block is its ImageError."""
     try:
-        with _quiet_pillow():
-            return _load(source, at_least)
-    except RaincapError as error:
-        raise ImageError(f"{_describe(source)}: {error}") from error
-    except Image.DecompressionBombError as error:
-        limit = min(MAX_PIXELS, 2 * (Image.MAX_IMAGE_PIXELS or MAX_PIXELS))
-        raise ImageError(f"{_describe(source)}: {_too_large(limit)}") from error
-    except MemoryError as error:
-        raise ImageError(f"{_describe(source)}: not enough memory to decode it") from error
+        with _quiet_pillow(), ExitStack() as files:
+            yield _open(source, at_least, files)
     except Exception as error:  # Decoders meet damaged data with almost every exception type.
-        cause = getattr(error, "strerror", None) or f"damaged or cut off ({str(error).strip()})"
-        raise ImageError(f"{_describe(source)}: {cause}") from error
+        raise ImageError(f"{describe(source)}: {_cause(error, describe(source))}") from error
+
+
+def count_pixels(path: Path) -> int | None:
+    """From the header alone. None if that takes more than a look."""
+    try:
+        with _quiet_pillow(), _open_path(path) as file:
+            width, height = Image.open(file, formats=PILLOW_FORMATS).size
+    except Image.DecompressionBombError:
+        return MAX_PIXELS + 1
+    except Exception:
+        return None
+    return width * height
 
 
 def to_float(image: Image.Image) -> NDArray[np.float32]:
@@ -80,19 +95,33 @@ def save_png(image: Image.Image, path: Path) -> None:
         image.save(partial, format="PNG", compress_level=1)
 
 
-def _describe(source: object) -> str:
+def describe(source: object) -> str:
+    """What to call a photo in a message."""
     if isinstance(source, str | os.PathLike):
         return os.fsdecode(source)
     name = getattr(source, "filename", None) or getattr(source, "name", None)
     return name if isinstance(name, str) else f"<{type(source).__name__}>"
 
 
-def _load(source: Any, at_least: int | None) -> Image.Image:
+def _cause(error: Exception, name: str) -> str:
+    if isinstance(error, Image.DecompressionBombError):
+        return _too_large(min(MAX_PIXELS, 2 * (Image.MAX_IMAGE_PIXELS or MAX_PIXELS)))
+    if "security limit" in str(error).lower():  # libheif's
+        return f"larger than a limit of the HEIC decoder ({str(error).strip()})"
+    if is_out_of_memory(error):
+        return "not enough memory to decode it"
+    if system := getattr(error, "strerror", None):
+        return str(system)
+    if Path(name).suffix.lower() in RAW_SUFFIXES and os.path.lexists(name):
+        return "camera raw files are not supported; export it as JPEG or TIFF"
+    return str(error) if isinstance(error, RaincapError) else f"damaged or cut off ({str(error).strip()})"
+
+
+def _open(source: Any, at_least: int | None, files: ExitStack) -> Image.Image:
     if isinstance(source, Image.Image):
-        return _normalise(source)
+        return source
     if isinstance(source, str | os.PathLike):
-        with _open_path(source) as file:
-            return _decode(file, at_least)
+        return _decode(files.enter_context(_open_path(source)), at_least)
     if isinstance(source, bytes | bytearray | memoryview):
         return _decode(io.BytesIO(source), at_least)
     if isinstance(source, io.TextIOBase):
@@ -100,12 +129,12 @@ def _load(source: Any, at_least: int | None) -> Image.Image:
     if hasattr(source, "read"):
         return _decode(io.BytesIO(source.read()), at_least)
     if hasattr(source, "__array__"):
-        return _normalise(_from_array(source))
+        return _from_array(source)
     raise ImageError("expected a path, bytes, a binary file, a PIL image or an array")
 
 
 def _open_path(source: str | os.PathLike[str]) -> IO[bytes]:
-    path = Path(os.fsdecode(source))
+    path = on_disk(Path(os.fsdecode(source)))
     if path.is_dir():
         readable = os.access(path, os.R_OK | os.X_OK)
         raise ImageError("is a folder, not an image" if readable else "no permission to read this folder")
@@ -123,38 +152,64 @@ def _decode(file: IO[bytes], at_least: int | None) -> Image.Image:
         raise ImageError("the file is empty")
     file.seek(0)
     kind = identify(header)
+    if kind in ("AVIF", "HEIC"):
+        _check_stated_sizes(file, kind)
     if kind == "HEIC":
         # Not through register_heif_opener(), which would change Pillow for the whole program.
-        return _normalise(import_extra("pillow_heif", "heic", "Reading HEIC").HeifImageFile(file))
+        heic: Image.Image = import_extra("pillow_heif", "heic", "Reading HEIC").HeifImageFile(file)
+        return heic
+    info: dict[str, bytes | str] = {}
+    if kind == "PNG":
+        pixels, info = png.split_metadata(file.read())
+        file = io.BytesIO(pixels)
     try:
         image = Image.open(file, formats=PILLOW_FORMATS)
     except UnidentifiedImageError as error:
         if kind:
             raise ImageError(f"damaged, cut off or an unsupported kind of {kind}") from error
         raise ImageError(f"not an image in a supported format ({', '.join(PILLOW_FORMATS)}, HEIC)") from error
-    if at_least:
-        _check_size(*image.size)
+    _check_size(*image.size, kind)
+    image.info.update(info.items())
+    return _open_jpeg(file, image.width * image.height, at_least) if kind == "JPEG" else image
+
+
+def _open_jpeg(file: IO[bytes], pixels: int, at_least: int | None) -> Image.Image:
+    file.seek(0)
+    image, *others = (Image.open(io.BytesIO(data), formats=["JPEG"]) for data in jpeg.endings(file.read(), pixels))
+    if any(other.tobytes() != image.tobytes() for other in others):
+        raise EOFError("its last scan is incomplete")
+    if at_least and not others:
         image.draft(None, (at_least, at_least))
-    return _normalise(image)
+    return image
+
+
+def _check_stated_sizes(file: IO[bytes], kind: str) -> None:
+    """The AVIF and HEIC decoders call a file that is over their limits damaged."""
+    for width, height in re.findall(rb"\0\0\0\x14ispe\0{4}(....)(....)", file.read(1 << 16), re.DOTALL):
+        _check_size(int.from_bytes(width) or 1, int.from_bytes(height) or 1, kind)
+    file.seek(0)
 
 
 def _too_large(limit: int) -> str:
     return f"larger than the limit of {limit / 1e6:g} megapixels; scale it down first"
 
 
-def _check_size(width: int, height: int) -> None:
+def _check_size(width: int, height: int, kind: str | None = None) -> None:
     if width * height == 0:
         raise ImageError("has no pixels")
     if width * height > MAX_PIXELS:
         raise ImageError(f"{width}×{height} is {_too_large(MAX_PIXELS)}")
+    if kind in _LONGEST_SIDES and max(width, height) > _LONGEST_SIDES[kind]:
+        raise ImageError(f"{width}×{height} is longer than the limit of {_LONGEST_SIDES[kind]:,} pixels for {kind}")
 
 
-def _normalise(image: Image.Image) -> Image.Image:
+def normalise(image: Image.Image, profile: bytes | None) -> Image.Image:
+    """Upright 8-bit RGB, converted from `profile` to sRGB. With no profile, the colours stay as they are stored."""
     _check_size(*image.size)
     image.load()
     turn = _upright_turn(image)  # After load(), which has already turned a TIFF.
     colour, alpha = _split_alpha(image)
-    rgb = _to_srgb(colour, image.info.get("icc_profile"))
+    rgb = _to_srgb(colour, profile)
     if alpha is not None:
         rgb = Image.composite(rgb, Image.new("RGB", rgb.size, "white"), alpha)
     if turn is not None:
@@ -213,12 +268,12 @@ def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
             colour = image if image.mode in ("L", "RGB", "CMYK") else image.convert("RGB")
             embedded = ImageCms.ImageCmsProfile(io.BytesIO(profile))
             transform = ImageCms.buildTransform(embedded, ImageCms.createProfile("sRGB"), colour.mode, "RGB")
-            if colour.mode != "RGB" or _changes_colours(transform):
+            if colour.mode != "RGB" or changes_colours(transform):
                 return transform.apply(colour)
     return image.convert("RGB")
 
 
-def _changes_colours(transform: ImageCms.ImageCmsTransform) -> bool:
+def changes_colours(transform: ImageCms.ImageCmsTransform) -> bool:
     """Most embedded profiles are sRGB under some name. Converting those only adds time and rounding."""
     cube = np.mgrid[0:256:51, 0:256:51, 0:256:51].reshape(3, 1, -1).T
     converted = transform.apply(Image.fromarray(cube.astype(np.uint8)))

@@ -10,6 +10,7 @@ from typing import BinaryIO, TextIO
 from raincap.errors import ImageError, RaincapError, UsageError
 from raincap.media.files import place_of
 from raincap.media.locks import beside
+from raincap.media.names import composed
 from raincap.media.results import CaptionLike, Writer
 from raincap.media.row_log import START_AFRESH, Row, read_log, whole_rows, write_log
 from raincap.storage import atomic_path, write_atomically
@@ -30,10 +31,14 @@ class ResultsFile:
         self._rows = self._read() if resume and self.path.exists() and self.path.stat().st_size else []
 
         places, spellings = {place_of(photo): photo for photo in photos}, {str(photo): photo for photo in photos}
+        alike = {composed(name): photo for name, photo in (spellings | places).items()}
+
+        def moved(row: Row) -> Path | None:
+            return alike.get(composed(row.place)) or spellings.get(row.path) or alike.get(composed(row.path))
+
         # A row whose photo has gone from its place may be of an archive that was moved or mounted elsewhere.
         found = {
-            row: places.get(row.place) or (None if os.path.lexists(row.place) else spellings.get(row.path))
-            for row in self._rows[1:]
+            row: places.get(row.place) or (None if os.path.lexists(row.place) else moved(row)) for row in self._rows[1:]
         }
         done = {photo for row, photo in found.items() if not row.failed}
         self.pending = [photo for photo in photos if photo not in done]

@@ -16,6 +16,7 @@ from PIL import Image
 from raincap.errors import ImageError
 from raincap.media import formats, video
 from raincap.media.images import load_image
+from raincap.media.names import is_hidden
 from raincap.video.files import VideoFile
 from raincap.video.frames import Picture, VideoError, working_size
 from raincap.video.sampling import BURST_FRAMES, BURST_SECONDS
@@ -77,7 +78,7 @@ class Folder:
             _log.warning("%s: the folder is gone or cannot be read; waiting for it", self.name)
         listed = {}
         for parent, folders, names in os.walk(self.path):
-            folders[:] = [folder for folder in folders if not folder.startswith(".")]
+            folders[:] = [folder for folder in folders if not is_hidden(folder)]
             for path in (Path(parent, name) for name in names if not name.startswith(".")):
                 with suppress(OSError):  # Cameras delete their old files.
                     if path.suffix.lower() in _SUFFIXES and S_ISREG((status := path.stat()).st_mode):
