@@ -21,13 +21,20 @@ def photo(number, format="PNG", size=(48, 32)):
 
 
 BLANK, MARKUP, CRASH = 0, 250, 251
+STORM = {
+    "text": "Two cars drive down a flooded street in heavy rain.",
+    "scene": "Two cars drive down a flooded street.",
+    "weather": "rain",
+    "tags": dict(rain=0.94, snow=0.01, fog=0.02, dust=0.0, flood=0.88, night=0.1, person=0.3, vehicle=0.97),
+}
 
 
 class FakeCaptioner:
     methods = ("plain", "matched")
 
-    def __init__(self):
-        self.batches = []
+    def __init__(self, says=lambda number, prompt: {}):
+        self.says = says  # the fields that differ from the usual
+        self.batches, self.asked = [], []
         self.open, self.working = threading.Event(), threading.Event()
         self.open.set()
 
@@ -49,15 +56,23 @@ class FakeCaptioner:
         assert self.open.wait(60)
         if CRASH in numbers:
             raise RuntimeError("secret detail")
-        for number in numbers:
-            text = f"Photo {number} by {method}" + (f" asked {prompt}" if prompt else "") + " in detail" * detail
-            yield SimpleNamespace(
-                text="<img src=x onerror=alert(1)>" if number == MARKUP else text,
-                method=method,
-                visibility=None if method == "plain" else 0.12345,
-                confidence=0.0 if number == BLANK else 0.678,
-                blank=number == BLANK,
-            )
+        yield from (self._result(number, method, prompt, detail) for number in numbers)
+
+    def ask(self, image, prompts, *, method):
+        number = load_image(image).getpixel((0, 0))[0]
+        self.asked.append((number, list(prompts)))
+        return [self._result(number, method, prompt) for prompt in prompts]
+
+    def _result(self, number, method, prompt, detail=False):
+        text = f"Photo {number} by {method}" + (f" asked {prompt}" if prompt else "") + " in detail" * detail
+        fields = {
+            "text": "<img src=x onerror=alert(1)>" if number == MARKUP else text,
+            "method": method,
+            "visibility": None if method == "plain" else 0.12345,
+            "confidence": 0.0 if number == BLANK else 0.678,
+            "blank": number == BLANK,
+        }
+        return SimpleNamespace(**fields | self.says(number, prompt))
 
 
 class FakeDerainer:
@@ -66,9 +81,9 @@ class FakeDerainer:
 
 
 @contextmanager
-def serving(captioner=None, *, restorer=True, **settings):
+def serving(captioner=None, *, restorer=True, port=0, **settings):
     captioner = captioner or FakeCaptioner()
-    with bind("127.0.0.1", 0) as listener:
+    with bind("127.0.0.1", port) as listener:
         server = Server(captioner, FakeDerainer() if restorer else None, Settings(**settings), listener)
         server.captioner, server.port = captioner, listener.getsockname()[1]
         server.thread = threading.Thread(target=server.serve_until_stopped, daemon=True)

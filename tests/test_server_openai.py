@@ -52,6 +52,8 @@ def test_every_listed_model_answers_by_its_method(client):
         ([user(text(" "), image(photo(5)))], ""),
         ([{"role": "system", "content": "Be brief."}, user(image(photo(5)))], ""),
         ([user(text("Is it wet? ☔"), image(photo(5)))], " asked Is it wet? ☔"),
+        ([user(text("Read this:"), image(photo(5)))], " asked Read this:"),
+        ([user(text("Describe the hat. Be brief."), image(photo(5)))], " asked Describe the hat. Be brief."),
         ([{"role": "user", "content": "Who?"}, user(image(photo(5)))], " asked Who?"),
         (
             [user(image(photo(5)), text("Who?")), {"role": "assistant", "content": "I"}, user(text("Why?"))],
@@ -96,7 +98,7 @@ def test_the_model_may_be_missing_and_broken_json_is_explained(server):
     ("parts", "options", "why"),
     [
         ([text("Hello")], {}, "no image"),
-        ([image(photo(1)), image(photo(2))], {}, "2 images"),
+        ([image(b"hello"), image(b"there")], {}, "not an image"),
         ([image(b"hello")], {}, "not an image"),
         ([image("data:image/png;base64,@@@")], {}, "not valid base64"),
         ([image(photo(1)), text("x" * 2001)], {}, "limit"),

@@ -1,13 +1,17 @@
-"""OpenAI's chat request, and the one photo and question that it comes down to."""
+"""OpenAI's chat request, and the photos and the question that it comes down to."""
 
 import base64
-from typing import Literal
+import re
+from typing import Any, Literal
 from urllib.parse import unquote_to_bytes
 
 from pydantic import BaseModel, Field, field_validator
 
 from raincap.errors import UsageError
 from raincap.server.service import Photo
+
+_LABEL = re.compile(r"[^?\n]{1,255}:")
+_NUMBERED = re.compile(r"(image|frame) \d+:", re.IGNORECASE)
 
 
 class ImageUrl(BaseModel):
@@ -34,13 +38,31 @@ class Message(BaseModel):
     def _from_string(cls, value: object) -> object:
         return [{"type": "text", "text": value or ""}] if isinstance(value, str | None) else value
 
+    def urls(self) -> list[str]:
+        return [part.image_url.url for part in self.content if part.image_url]
+
+    def texts(self) -> list[str]:
+        """Without the labels, such as "Image 1:" or a camera's name, that a client puts before each image."""
+        texts = [part.text.strip() for part in self.content]
+        before_images = [place - 1 for place, part in enumerate(self.content) if part.image_url]
+        label = _LABEL if texts and texts[-1] else _NUMBERED  # With no text after it, "Read this:" is the question.
+        if all(place >= 0 and label.fullmatch(texts[place]) for place in before_images):
+            for place in before_images:
+                texts[place] = ""
+        return [text for text in texts if text]
+
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
+class JsonSchema(BaseModel):
+    shape: dict[str, Any] = Field(alias="schema", description="A flat object of booleans, enums and strings.")
+
+
 class ResponseFormat(BaseModel):
-    type: Literal["text"]
+    type: Literal["text", "json_schema"]
+    json_schema: JsonSchema | None = None
 
 
 class ChatRequest(BaseModel):
@@ -55,25 +77,28 @@ class ChatRequest(BaseModel):
     n: Literal[1] | None = None
     response_format: ResponseFormat | None = None
 
-    def photo(self) -> Photo:
-        """The latest one, so that a later question in a conversation is still about it."""
-        for message in reversed(self.messages):
-            urls = [part.image_url.url for part in message.content if part.image_url]
-            if len(urls) > 1:
-                raise UsageError(f"The message has {len(urls)} images. raincap looks at one image a request.")
-            if urls:
-                return Photo("image_url", _decode(urls[0]))
-        raise UsageError("The messages have no image. Add an image_url part with a data URI.")
+    def photos(self) -> list[Photo]:
+        """Those of the latest message that has any, so that a later question is still about them."""
+        urls = next(filter(None, (message.urls() for message in reversed(self.messages))), None) or []
+        return [Photo("image_url", _decode(url)) for url in urls]
 
     def question(self) -> str | None:
         """What the user has written since the last answer. System messages are meant for larger models."""
         texts: list[str] = []
+        latest = next((message for message in reversed(self.messages) if message.urls()), None)
         for message in self.messages:
-            if message.role == "user":
-                texts += [part.text.strip() for part in message.content]
-            elif message.role == "assistant" and any(part.text for part in message.content):
+            if message.role == "assistant" and message.texts():
                 texts = []
-        return "\n".join(filter(None, texts)) or None
+            elif message.role == "user" and (message is latest or not message.urls()):  # Else it is of other photos.
+                texts += message.texts()
+        return "\n".join(texts) or None
+
+    def wanted_schema(self) -> dict[str, Any] | None:
+        if self.response_format is None or self.response_format.type == "text":
+            return None
+        if self.response_format.json_schema is None:
+            raise UsageError("response_format has the type json_schema, but no json_schema.")
+        return self.response_format.json_schema.shape
 
 
 def _decode(uri: str) -> bytes:
@@ -84,4 +109,4 @@ def _decode(uri: str) -> bytes:
         letters = b"".join(unquote_to_bytes(content).split()).rstrip(b"=")
         return base64.b64decode(letters + b"=" * (-len(letters) % 4), validate=True)
     except ValueError as error:
-        raise UsageError(f"image_url is not valid base64 ({error}).") from error
+        raise UsageError("image_url is not valid base64.") from error

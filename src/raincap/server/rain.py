@@ -17,6 +17,8 @@ def add_rain_by_strength(image: ImageSource, strength: float, seed: int = 0) -> 
     """From no rain at 0 to the paper's thickest at 1. With one seed, the streaks stay where they are."""
     photo = load_image(image, at_least=MAX_SIDE)
     photo.thumbnail((MAX_SIDE, MAX_SIDE))
+    if strength == 0:
+        return photo
     streaks = NoiseStreaks(angle=-7, gain=NoiseStreaks.gain * math.sqrt(strength))
     weather = Weather(beta=_THICKEST * strength, streaks=(streaks,))
     return from_float(render(to_float(photo), weather, np.random.default_rng(seed)).rainy)

@@ -2,7 +2,9 @@
 
 import asyncio
 import io
-from collections.abc import Callable
+import re
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,13 +15,18 @@ from PIL import Image
 
 from raincap.errors import ImageError, UsageError
 from raincap.media.images import load_image
+from raincap.media.results import Result
+from raincap.models import sentences
+from raincap.server import frames
 from raincap.server.metrics import Metrics
 from raincap.server.settings import Settings
-from raincap.server.worker import Ask, Result, Worker
+from raincap.server.worker import Ask, Outcome, Worker
 
 if TYPE_CHECKING:
-    from raincap.captioner import Caption, Captioner
+    from raincap.captioner import Captioner
     from raincap.derainer import Derainer
+
+_DECODER_WORDS = re.compile(r"(?<=cut off) \(.*\)$", re.DOTALL)  # They mean nothing to whoever sent the photo.
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,8 @@ class Service:
     def __init__(self, captioner: "Captioner", derainer: "Derainer | None", settings: Settings) -> None:
         self.settings, self.derainer, self.methods = settings, derainer, captioner.methods
         self.metrics = Metrics()
+        self.unanswered = 0  # requests that wait for the checker or the worker
+        self._captioner = captioner
         self.worker = Worker(captioner, settings.batch_size, self.metrics)
         self.metrics.waiting.set_function(lambda: self.worker.waiting)
         self._checker = ThreadPoolExecutor(1, "raincap-checker")  # One, because a decoded photo can be 360 MB.
@@ -48,38 +57,61 @@ class Service:
         self._checker.shutdown()
         self.worker.close()
 
-    async def caption(self, request: Request, photo: Photo, ask: Ask) -> "Caption":
+    async def caption(self, request: Request, photo: Photo, ask: Ask) -> Result:
         if ask.method not in self.methods:
             raise UsageError(f"This model has no method '{ask.method}'. Choose from: {', '.join(self.methods)}.")
-        return await self._run(request, photo, lambda: self.worker.caption(photo.content, ask))
+        return Result.of(await self._run(request, photo, lambda: self.worker.caption(photo.content, ask)))
+
+    async def ask(
+        self, request: Request, photos: Sequence[Photo], method: str, prompts: Sequence[str | None]
+    ) -> dict[str | None, Result]:
+        """A result for each prompt, about one photo or the frames of one event. None asks for the caption."""
+        asked = [sentences.Request(prompt) for prompt in prompts]  # A bad prompt is refused before it waits its turn.
+        if len(photos) == len(prompts) == 1:  # This can share a batch.
+            return {prompts[0]: await self.caption(request, photos[0], Ask(method, asked[0]))}
+        deadline, contents = time.monotonic() + self.settings.frames_seconds, [photo.content for photo in photos]
+        chosen = await self._wait(request, self._checker.submit(frames.choose, contents))
+
+        def look() -> dict[str | None, Result]:
+            seen = {}
+            for place in chosen:
+                seen[place] = [Result.of(each) for each in self._captioner.ask(contents[place], prompts, method=method)]
+                if time.monotonic() >= deadline:
+                    break
+            by_prompt = zip(*(seen[place] for place in sorted(seen)), strict=True)
+            return {prompt: frames.join(prompt, results) for prompt, results in zip(prompts, by_prompt, strict=True)}
+
+        return await self._run(request, photos[chosen[0]], lambda: self.worker.call(look))
 
     async def redraw(self, request: Request, photo: Photo, change: Callable[[bytes], Image.Image]) -> bytes:
         """A PNG of what `change` makes of the photo."""
         return await self._run(request, photo, lambda: self.worker.call(lambda: _png(change(photo.content))))
 
-    async def _run(self, request: Request, photo: Photo, start: Callable[[], Future[Result]]) -> Result:
+    async def _run(self, request: Request, photo: Photo, start: Callable[[], Future[Outcome]]) -> Outcome:
         # A bad image hears so at once, and takes no place in a batch.
-        fault = await _unless_abandoned(request, self._checker.submit(_fault, photo.content))
+        fault = await self._wait(request, self._checker.submit(_fault, photo.content))
         if fault is None:
             try:
-                return await _unless_abandoned(request, start())
+                return await self._wait(request, start())
             except ImageError as error:
                 fault = str(error)
-        raise HTTPException(400, f"{photo.name}: {fault.removeprefix('<bytes>: ')}")
+        raise HTTPException(400, f"{photo.name}: {_DECODER_WORDS.sub('', fault.removeprefix('<bytes>: '))}")
 
-
-async def _unless_abandoned(request: Request, future: Future[Result]) -> Result:
-    answer = asyncio.wrap_future(future)
-    # With the body read, a disconnect is all that can come.
-    hung_up: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
-    try:
-        await asyncio.wait([answer, hung_up], return_when=asyncio.FIRST_COMPLETED)
-        if not answer.done():
-            raise HTTPException(499, "The client hung up.")
-        return answer.result()
-    finally:
-        answer.cancel()
-        hung_up.cancel()
+    async def _wait(self, request: Request, future: Future[Outcome]) -> Outcome:
+        """The work is cancelled if the client hangs up first."""
+        answer = asyncio.wrap_future(future)
+        # With the body read, a disconnect is all that can come.
+        hung_up: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
+        self.unanswered += 1
+        try:
+            await asyncio.wait([answer, hung_up], return_when=asyncio.FIRST_COMPLETED)
+            if not answer.done():
+                raise HTTPException(499, "The client hung up.")
+            return answer.result()
+        finally:
+            self.unanswered -= 1
+            answer.cancel()
+            hung_up.cancel()
 
 
 def _fault(content: bytes) -> str | None:

@@ -16,6 +16,8 @@ class Settings:
     queue: int = 64  # requests held at once, from their first byte to their answer
     max_body: int = 32_000_000  # bytes
     upload_seconds: float = 120
+    frames_seconds: float = 30  # From then on, a request with several frames makes do with those looked at.
+    stop_seconds: float = 3  # How long a stopping server with no work left waits for slow clients.
     batch_size: int = 16
     method: str = "matched"
 

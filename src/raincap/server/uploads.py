@@ -51,6 +51,11 @@ class Captioned(BaseModel):
     visibility: float | None = Field(description="The share of the scene's light that arrived. Null with no restorer.")
     confidence: float | None = Field(description="0 to 1, higher for captions that tend to be better.")
     blank: bool = Field(description="The frame is flat or only noise.")
+    scene: str = Field(description="The caption with no word of the weather.")
+    weather: str | None = Field(description="rain, snow, fog, dust or none. Null if it was not read.")
+    tags: dict[str, float] = Field(description="The probability of each weather, flood, night, person and vehicle.")
+    probability: float | None = Field(description="Of yes, if the prompt is a yes-or-no question.")
+    doubt: str | None = Field(description="Why the caption should not be relied on, in words, if there is a reason.")
 
 
 Chosen = TypeVar("Chosen", bound=Options)
@@ -62,13 +67,7 @@ async def caption(request: Request, service: Served, options: Annotated[CaptionO
     photo, options = await _read(request, options)
     ask = Ask(options.method or service.settings.method, sentences.Request(options.prompt, options.detail))
     result = await service.caption(request, photo, ask)
-    return Captioned(
-        caption=result.text,
-        method=result.method,
-        visibility=_rounded(result.visibility),
-        confidence=_rounded(result.confidence),
-        blank=result.blank,
-    )
+    return Captioned.model_validate(result.fields() | {"doubt": result.doubt})
 
 
 @router.post("/derain", openapi_extra=_UPLOAD, response_class=Response, responses=_PNG)
@@ -102,7 +101,3 @@ async def _read(request: Request, options: Chosen) -> tuple[Photo, Chosen]:
         fields = {name: value for name, value in form.items() if isinstance(value, str)}
         photo = Photo(files[0].filename or "the upload", await files[0].read())
     return photo, options.model_validate(options.model_dump() | fields)
-
-
-def _rounded(share: float | None) -> float | None:
-    return None if share is None else round(share, 3)

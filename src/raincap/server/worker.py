@@ -14,7 +14,7 @@ from raincap.server.metrics import Metrics
 if TYPE_CHECKING:
     from raincap.captioner import Caption, Captioner
 
-Result = TypeVar("Result")
+Outcome = TypeVar("Outcome")
 
 _LINGER = 0.03  # Seconds to wait for one more photo. Clients answered together come back nearly together.
 
@@ -53,7 +53,7 @@ class Worker:
     def caption(self, photo: bytes, ask: Ask) -> "Future[Caption]":
         return self._add(_Job(ask, photo))
 
-    def call(self, function: Callable[[], Result]) -> Future[Result]:
+    def call(self, function: Callable[[], Outcome]) -> Future[Outcome]:
         return self._add(_Job(None, function))
 
     def close(self) -> None:

@@ -1,0 +1,199 @@
+"""Answers in the shape of a flat JSON schema. Each field is read from the caption or asked as a question."""
+
+import re
+import textwrap
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from raincap.errors import UsageError
+from raincap.facts import TAGS, THRESHOLD
+from raincap.media.results import Result
+from raincap.server.chat_text import beyond_sight, title_of
+
+MOST_QUESTIONS = 32
+
+Answers = Mapping[str | None, Result]  # by prompt; the caption is under None
+
+_LEAST_CHANCE = 0.2  # With every option below this, none of them is true.
+_OTHERWISE = {"none", "other", "unknown", "nothing", "neither"}
+_FAIR = {"clear", "fair", "dry"}
+_CHECKS = {"allOf", "const", "exclusiveMaximum", "exclusiveMinimum", "format", "multipleOf", "not", "oneOf", "pattern"}
+
+
+class Unanswerable(Exception):
+    """The schema is sound, but this picture gives no value for a field that needs one."""
+
+
+class _Schema(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    type: str | list[str] = []
+    description: str = ""
+    properties: dict[str, "_Schema"] = {}
+    enum: list[Any] = []
+    any_of: list["_Schema"] = Field([], alias="anyOf")
+    ref: str = Field("", alias="$ref")
+    defs: dict[str, "_Schema"] = Field({}, alias="$defs")
+    min_length: int = Field(0, alias="minLength")
+    max_length: int | None = Field(None, alias="maxLength", ge=1)
+    minimum: float = 0
+    maximum: float = 1
+
+    @property
+    def types(self) -> set[str]:
+        return {self.type} if isinstance(self.type, str) else set(self.type)
+
+    def allows(self, kind: str) -> bool:
+        return kind in self.types or not self.types
+
+
+@dataclass(frozen=True)
+class _Field:
+    read: Callable[[Answers], object]  # None if the picture gives no value
+    questions: tuple[str, ...] = ()
+    nullable: bool = False
+
+
+class Form:
+    """Refuses, before any work is done, a schema that raincap could fill only by guessing."""
+
+    def __init__(self, schema: dict[str, Any]) -> None:
+        try:
+            root = _Schema.model_validate(schema)
+        except ValidationError as error:
+            place = ".".join(map(str, error.errors()[0]["loc"]))
+            raise UsageError(f"response_format: the schema is not valid at '{place[:200]}'.") from error
+        if not root.properties:
+            raise UsageError("response_format: the schema must be an object with properties.")
+        self._fields, faults = {}, []
+        for name, each in root.properties.items():
+            try:
+                self._fields[name] = _plan(name, each, root.defs)
+            except UsageError as error:
+                faults.append(f"'{name[:60]}' {error}.")
+        if faults:
+            raise UsageError(f"response_format: {' '.join(faults[:8])}")
+        questions = dict.fromkeys(question for each in self._fields.values() for question in each.questions)
+        if len(questions) > MOST_QUESTIONS:
+            raise UsageError(f"response_format needs {len(questions)} questions, and the limit is {MOST_QUESTIONS}.")
+        self.prompts: list[str | None] = [None, *questions]
+
+    def fill(self, answers: Answers) -> dict[str, object]:
+        blank, values = answers[None].blank, {}
+        for name, field in self._fields.items():
+            values[name] = None if blank and field.questions else field.read(answers)
+            if values[name] is None and not field.nullable:
+                raise Unanswerable(f"raincap cannot tell '{name}' from this {'blank frame' if blank else 'picture'}.")
+        return values
+
+
+def _plan(name: str, schema: _Schema, defs: Mapping[str, _Schema]) -> _Field:
+    value, nullable = _unwrap(schema, defs)
+    words = " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))).lower()
+    about, types = (schema.description or value.description).strip(), value.types - {"null"}
+    options = [each for each in value.enum if each is not None]
+
+    if unseen := beyond_sight(" ".join([words, about, *map(str, options)])):
+        raise UsageError(f"asks about '{unseen}', which raincap cannot judge from a picture")
+    if checks := _CHECKS.intersection(value.model_extra or ()):
+        raise UsageError(f"has '{min(checks)}', which raincap cannot keep to")
+    if value.min_length > 1 or (options and value.max_length):
+        raise UsageError(f"has '{'minLength' if value.min_length > 1 else 'maxLength'}', which raincap cannot keep to")
+    if value.enum:
+        if not (options and all(isinstance(each, str) for each in options) and value.allows("string")):
+            raise UsageError("is an enum of something other than strings")
+        field = _choice(words, options)
+    elif types in ({"number"}, {"integer"}):
+        field = _number(words, value)
+    elif types == {"boolean"}:
+        field = _boolean(words, about)
+    elif types == {"string"}:
+        field = _string(words, about, value.max_length)
+    else:
+        raise UsageError("is not a boolean, a string or an enum; the schema must be flat")
+    return replace(field, nullable=nullable)
+
+
+def _unwrap(schema: _Schema, defs: Mapping[str, _Schema]) -> tuple[_Schema, bool]:
+    """The schema of the value itself, behind any "this or null" and any reference, and whether null will do."""
+    choices = [each for each in schema.any_of if each.types != {"null"}] or [schema]
+    value = defs.get(choices[0].ref.removeprefix("#/$defs/"), choices[0])
+    beside = schema.model_fields_set - {"any_of", "ref", "title", "description", "default"}
+    if len(choices) > 1 or (value is not schema and beside):
+        raise UsageError("has several types; give it one")
+    return value, len(choices) < len(schema.any_of) or (value.allows("null") and None in (value.enum or [None]))
+
+
+def _boolean(words: str, about: str) -> _Field:
+    if about.endswith("?"):
+        question = about
+    elif claim := re.fullmatch(r"(?:true (?:if|when)|whether(?: or not)?) ([^.,;]+).*", about, re.IGNORECASE):
+        question = f"Is it true that {claim[1]}?"
+    elif not words or re.search(r"\b(no|not|without)\b", words):
+        raise UsageError("needs a yes-or-no question as its description")
+    elif re.match(r"(is|are|does) ", words):
+        question = f"{words.capitalize()}?"
+    else:
+        question = _is_there(re.sub(r"^(has|contains|any) | (detected|present|visible|seen)$", "", words))
+    prompt = _yes_or_no(question)
+    return _Field(lambda answers: _chance(answers[prompt]) >= THRESHOLD, (prompt,))
+
+
+def _choice(words: str, options: list[str]) -> _Field:
+    """Each option is a yes-or-no question. One such as "none" is not asked: it is what is left."""
+    unasked = _OTHERWISE | _FAIR if "weather" in words else _OTHERWISE
+    otherwise = next((each for each in options if each.lower() in unasked), None)
+    prompts = {
+        each: _yes_or_no(_is_there(each) if each.lower() in TAGS else f"Is the {words} {each.replace('_', ' ')}?")
+        for each in options
+        if each.lower() not in unasked
+    }
+
+    def read(answers: Answers) -> str | None:
+        chances = {each: _chance(answers[prompt]) for each, prompt in prompts.items()}
+        likely = [each for each in chances if chances[each] >= (THRESHOLD if otherwise else _LEAST_CHANCE)]
+        return max(likely, key=chances.__getitem__, default=otherwise)
+
+    return _Field(read, tuple(prompts.values()))
+
+
+def _string(words: str, about: str, longest: int | None) -> _Field:
+    def cut(text: str | None) -> str | None:
+        return textwrap.wrap(text, longest)[0] if text and longest else text
+
+    if about.endswith("?"):
+        return _Field(lambda answers: cut(answers[about].text), (about,))
+    if words == "scene":
+        return _Field(lambda answers: cut(answers[None].scene))
+    if words == "weather":
+        return _Field(lambda answers: cut(answers[None].weather))
+    kind = re.sub(r"^(short|brief|event|scene|image|photo) ", "", words)
+    if kind == "title":
+        return _Field(lambda answers: cut(title_of(answers[None].text)))
+    if kind in ("caption", "description", "summary", "text", "alt", "alt text"):
+        return _Field(lambda answers: cut(answers[None].text))
+    raise UsageError("needs a question as its description, or a name such as 'description' or 'title'")
+
+
+def _number(words: str, schema: _Schema) -> _Field:
+    is_share = "number" in schema.types and (schema.minimum, schema.maximum) == (0, 1)
+    if words not in ("confidence", "visibility") or not is_share:
+        raise UsageError("is a number, and raincap gives only 'confidence' and 'visibility', from 0 to 1")
+    return _Field(lambda answers: getattr(answers[None], words))
+
+
+def _is_there(thing: str) -> str:
+    return f"Is there any {thing} in this photo?"
+
+
+def _yes_or_no(question: str) -> str:
+    return f"{question} Answer yes or no."
+
+
+def _chance(answer: Result) -> float:
+    if answer.probability is None:
+        raise UsageError("response_format: a boolean or an enum needs the probability of yes, and the model gave none.")
+    return answer.probability
