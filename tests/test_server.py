@@ -13,7 +13,7 @@ import pytest
 from conftest import draw_scene
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
-from serving import CRASH, photo, serving, until
+from serving import CRASH, STORM, FakeCaptioner, photo, serving, until
 
 from raincap.errors import UsageError
 from raincap.server.settings import Settings
@@ -59,11 +59,19 @@ def reading(server, name):
 
 def test_a_photo_comes_as_the_body_or_in_a_form(server, http, caption):
     expected = {"method": "matched", "visibility": 0.123, "confidence": 0.678, "blank": False}
-    expected["caption"] = "Photo 7 by matched"
+    expected |= {"caption": "Photo 7 by matched", "scene": "Photo 7 by matched", "weather": None, "tags": {}}
+    expected |= {"probability": None, "doubt": None}
     assert caption(server, 7).json() == expected
     assert caption(server, 7, headers={"Content-Type": "application/x-www-form-urlencoded"}).json() == expected
     for field in ("file", "image"):
         assert http.post(f"{server.url}/caption", files={field: photo(7)}).json() == expected
+
+
+def test_the_answer_has_the_weather_the_tags_the_probability_and_any_doubt(caption):
+    with serving(FakeCaptioner(lambda *_: STORM | {"probability": 0.06789, "confidence": 0.2})) as server:
+        answer = caption(server, 7).json()
+    assert [answer[name] for name in ("caption", "scene", "weather", "tags")] == list(STORM.values())
+    assert answer["probability"] == 0.068 and "may be wrong" in answer["doubt"]
 
 
 def test_options_come_in_the_query_or_the_form(server, http, caption):
@@ -79,7 +87,7 @@ def test_options_come_in_the_query_or_the_form(server, http, caption):
 )
 def test_a_bad_image_is_named_with_its_cause(server, http, route, content, why):
     message = cause(http.post(f"{server.url}/{route}", files={"file": ("storm.png", content)}))
-    assert message.startswith("storm.png: ") and why in message
+    assert message.startswith("storm.png: ") and why in message and "truncated" not in message
 
 
 @pytest.mark.parametrize(
@@ -195,6 +203,26 @@ def test_a_stalled_upload_gives_up_its_place():
     with serving(upload_seconds=0.05) as server, begin_upload(server, 100, b"x") as connection:
         assert connection.recv(99).startswith(b"HTTP/1.1 408")
         until(lambda: reading(server, "raincap_requests_held") == 0)
+
+
+def test_stalled_clients_do_not_hold_up_a_shutdown_but_accepted_work_does(caption, pool):
+    noise = io.BytesIO()  # Its PNG is more than the sockets' buffers hold.
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (1600, 1600, 3), np.uint8)).save(noise, "BMP")
+    with serving(stop_seconds=0.1) as server, socket.socket() as deaf, begin_upload(server, 100, b"x") as stalled:
+        deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        deaf.connect(("127.0.0.1", server.port))
+        deaf.sendall(b"POST /derain HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % noise.tell())
+        deaf.sendall(noise.getvalue())
+        assert deaf.recv(12) == b"HTTP/1.1 200"
+        with server.captioner.held():
+            accepted = pool.submit(caption, server, 1)
+            until(server.captioner.working.is_set)
+            server.should_exit = True
+            server.thread.join(0.6)
+            assert server.thread.is_alive()
+        assert accepted.result().json()["caption"] == "Photo 1 by matched"
+        server.thread.join(30)
+        assert not server.thread.is_alive() and stalled.recv(99) == b""
 
 
 def test_metrics_count_by_route_and_status(http, caption):

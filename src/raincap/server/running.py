@@ -1,8 +1,10 @@
 """Starting and stopping."""
 
+import asyncio
 import signal
 import socket
 import threading
+import time
 from contextlib import closing
 from typing import TYPE_CHECKING
 
@@ -61,4 +63,17 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         report("stopping once the accepted requests are answered")
+        dropping = asyncio.create_task(self._drop_slow_clients())
         await super().shutdown(sockets)
+        dropping.cancel()
+
+    async def _drop_slow_clients(self) -> None:
+        """uvicorn would wait for an upload that has stalled, and for ever for a client that does not read."""
+        idle_since = time.monotonic()
+        while True:
+            await asyncio.sleep(0.05)
+            if self.service.unanswered:
+                idle_since = time.monotonic()
+            elif time.monotonic() - idle_since > self.service.settings.stop_seconds:
+                for connection in list(self.server_state.connections):
+                    connection.transport.abort()
