@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,9 @@ _SMALL_FILES = ["config.json", "*_config.json", "token*.json", "chat_template.*"
 _TOKENIZER_FILES = ["vocab.txt", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"]
 _TOKENIZERS = [("tokenizer.json",), ("vocab.txt",), ("vocab.json", "merges.txt")]  # Any one of these will do.
 _WEIGHTS = "safetensors weights"
+# PyTorch raises plain RuntimeError and TypeError for these, so only their words tell them from a damaged file.
+_NO_MEMORY = re.compile(r"out of memory|can(no|')t allocate memory|not enough memory|bad_alloc", re.IGNORECASE)
+_DEVICE = re.compile(r"(^|\s)(CUDA|CUBLAS_\w+|cuDNN|HIP|MPS)\b")
 _log = logging.getLogger(__name__)
 
 
@@ -74,13 +78,18 @@ def require_files(
 
 @contextmanager
 def checking(name: str) -> Iterator[None]:
-    """Say what to do if the model's files are damaged."""
+    """Say what to do if the model's files are damaged, or if the fault is the machine's."""
     try:
         yield
     except RaincapError:
         raise
     except Exception as error:  # The tokenizers library raises nothing narrower.
         cause = str(error).strip().partition("\n")[0]
+        if isinstance(error, MemoryError) or _NO_MEMORY.search(cause):
+            advice = "Pass --device cpu, or free the GPU's." if _DEVICE.search(cause) else "Close other programs."
+            raise RaincapError(f"There is not enough memory to load {name}. {advice}") from error
+        if isinstance(error, RuntimeError | TypeError) and _DEVICE.search(cause):
+            raise RaincapError(f"The GPU failed to load {name} ({cause.rstrip('.')}). Pass --device cpu.") from error
         remedy = "Copy it again." if Path(name).is_dir() else f"Delete {_cache_folder(name)} to download it again."
         raise ModelError(f"Cannot read {name}: {cause} {remedy}") from error
 

@@ -1,7 +1,14 @@
-"""Attention over many tokens, on a CPU that multiplies bfloat16."""
+"""Attention, where PyTorch's own is slow or fails."""
 
 import torch
 from torch import Tensor
+
+
+def attend_in_groups(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    """As `scaled_dot_product_attention` on [B, heads, T, size], where several heads share their keys and values."""
+    if query.is_mps:  # There PyTorch 2.6 ignores `enable_gqa`, and Metal ends the process.
+        key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
+    return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
 
 
 def attend_in_bfloat16(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None) -> Tensor:

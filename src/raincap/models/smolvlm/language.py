@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from raincap.models.adapters import LowRank
+from raincap.models.attention import attend_in_groups
 from raincap.models.smolvlm.checkpoint import Checkpoint
 
 # The name of each adapter, and the layers of a block whose outputs it changes.
@@ -122,7 +123,7 @@ class _Block:
         turned = turned * rotation[0] + turned.roll(self.head_size // 2, -1) * rotation[1]
         known = torch.cat([turned[:, self.heads :], heads[:, -shared:]], 1)
         key, value = (memory.extend(self.number, known) if memory else known).chunk(2, 1)
-        attended = F.scaled_dot_product_attention(turned[:, : self.heads], key, value, mask, enable_gqa=True)
+        attended = attend_in_groups(turned[:, : self.heads], key, value, mask)
         hidden = hidden + linear("out", attended.transpose(1, 2).flatten(2))
         gate, up = linear("widen", norm(1)).chunk(2, -1)
         return hidden + linear("narrow", F.silu(gate) * up)
