@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -53,8 +54,16 @@ def _start(ray: Any, address: str, workers: int | None) -> None:
             patch("ray._private.node.Node.start_api_server"),
             patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # in case Ray was imported earlier
         ):
-            cores = max(workers or 1, os.cpu_count() or 1)
+            cores = max(workers or 1, _cores())
             # Where Ray finds a TPU, it asks a metadata server about it.
             ray.init("local", num_cpus=cores, resources={"TPU": 0}, include_dashboard=False, **quiet)
     except Exception as error:  # Ray raises many types, some of them bare.
         raise RaincapError(f"cannot {'start' if address == 'local' else 'reach'} Ray ({address}): {error}") from error
+
+
+def _cores() -> int:
+    """Those that this process may use, which a container's quota or `taskset` makes fewer than the machine's."""
+    from ray._private.utils import get_num_cpus
+
+    allowed = int(get_num_cpus(override_docker_cpu_warning=True))
+    return min(allowed, len(os.sched_getaffinity(0))) if sys.platform == "linux" else allowed
