@@ -44,7 +44,7 @@ class ColourNamer:
         return (self.caption(photo, **options) for photo in photos)
 
 
-def write_clip(path, pictures, times=None, *, codec="libx264", rotation=None, **options):
+def write_clip(path, pictures, times=None, *, codec="libx264", rotation=None, pixel_width=None, **options):
     """Ten frames a second, unless `times` gives each frame's."""
     with av.open(str(path), "w", **options) as clip:
         stream = clip.add_stream(codec, 10, options={"preset": "veryfast", "g": "10", "threads": "1"})
@@ -52,6 +52,8 @@ def write_clip(path, pictures, times=None, *, codec="libx264", rotation=None, **
         stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
         if times:
             stream.codec_context.time_base = Fraction(1, 1000)
+        if pixel_width:
+            stream.codec_context.sample_aspect_ratio = pixel_width
         if rotation:
             stream.set_display_rotation(*rotation[:1], hflip=rotation[1])
         for number, picture in enumerate(pictures):

@@ -43,7 +43,15 @@ def command(videos, captioner=None, **changes):
 
 @pytest.mark.parametrize(
     "name, codec",
-    [("a.mov", "libx264"), ("a.mkv", "libx264"), ("a.ts", "libx264"), ("a.avi", "mjpeg"), ("a.h264", "libx264")],
+    [
+        ("a.mov", "libx264"),
+        ("a.mkv", "libx264"),
+        ("a.ts", "libx264"),
+        ("a.avi", "mjpeg"),
+        ("a.h264", "libx264"),
+        ("b.avi", "libx264"),
+        ("a.asf", "libx264"),
+    ],
 )
 def test_each_scene_is_captioned_once_with_its_times(tmp_path, name, codec):
     captioner = ColourNamer()

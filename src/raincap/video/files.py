@@ -3,17 +3,28 @@
 import logging
 import os
 import re
+from collections import deque
 from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Self
 
+from raincap.video.fragments import Mended, damaged_stretches
 from raincap.video.frames import SELF_CONTAINED, Decoder, Frame, VideoError, import_av, open_container
+
+Stamped = tuple[float | None, Frame]  # with the seconds on the file's own clock, if it has one
 
 _PLAYLIST = re.compile(rb"(\xef\xbb\xbf)?\s*(#EXTM3U|ffconcat|v=0|\[playlist\]|<\?xml|<MPD)")
 _MP4 = re.compile(rb"....(ftyp|mdat|wide)", re.DOTALL)
 _STATES_LENGTH = {"mov", "matroska", "flv", "asf"}  # For other containers FFmpeg only estimates it.
 _SLACK = 0.5  # Seconds by which a whole file may fall short of its stated length.
-_USUAL_RATE = 25
+_STORED_ORDER_ONLY = {"avi", "asf"}  # They give no times for showing frames, and FFmpeg's guesses are shuffled.
+_SEEKS_EXACTLY = {"mov", "matroska"}  # In others the clock may start again, so a time names no one place.
+_RUN_UP = 5.0  # seconds before the wanted frame, so that the frames it depends on are decoded
+_BY_INDEX = {"fflags": "+genpts+sortdts"}
+_LOOK_AHEAD, _MOST_ERRORS = 4, 1000
+_USUAL_RATE, _ROUNDING = 25, 1e-6
 
 _log = logging.getLogger(__name__)
 
@@ -24,12 +35,13 @@ class VideoFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.name = os.fsdecode(path)
         self._av = import_av()
-        self._container = self._open(Path(path))
-        try:
+        self._stretches = 0  # of the container, that were passed over
+        self._failure: str | None = None  # the error after which no packet has come
+        with ExitStack() as opened:
+            self._container = opened.enter_context(self._open(Path(path), opened))
             self._decoder = Decoder(self._container, self.name)
-        except VideoError:
-            self._container.close()
-            raise
+            self._opened = opened.pop_all()
+        self._kind = self._container.format.name.split(",")[0]
         self.duration = self._stated_length() or (self._container.duration or 0) / 1e6  # 0 if unknown
         self._reached = 0.0  # by the packets of any stream
 
@@ -37,64 +49,87 @@ class VideoFile:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._container.close()
+        self._opened.close()
 
-    def frames(self) -> Iterator[tuple[float, float, Frame]]:
-        """Yield the seconds at which a player shows each frame and replaces it, and the frame.
+    def frames(self, start: float = 0.0) -> Iterator[tuple[float, float, Frame]]:
+        """Yield the seconds at which a player shows each frame from `start` on and replaces it, and the frame.
 
-        A file that is cut off yields what it has, and then raises VideoError.
+        Damage costs the frames that it touches. A file that is cut off yields what it has, and then raises VideoError.
         """
         stream = self._decoder.stream
         unit, usual = float(stream.time_base), 1 / float(stream.guessed_rate or _USUAL_RATE)
         shift = -(self._container.start_time or 0) / 1e6
-        start, end, held = 0.0, 0.0, None
-        for frame in self._decode():
-            time = end if frame.raw.pts is None else max(0.0, frame.raw.pts * unit + shift)
-            if held and time <= start:
-                if time < start - _SLACK:  # The clock starts again, as in recordings joined end to end.
+        if start > _RUN_UP and self._kind in _SEEKS_EXACTLY:
+            with suppress(self._av.FFmpegError):  # Then it is read from the beginning.
+                self._container.seek(int((start - _RUN_UP - shift) / unit), stream=stream)
+        shown, end, held = 0.0, 0.0, None
+        for stamp, frame in _without_strays(self._stamped(unit)):
+            time = end if stamp is None else max(0.0, stamp + shift)
+            if held is None and self._kind in _STORED_ORDER_ONLY and time <= _SLACK:  # the decoder's delay
+                shift, time = shift - time, 0.0
+            if held and time <= shown:
+                if time < shown - _SLACK:  # The clock starts again, as in recordings joined end to end.
                     shift += end - time
                     time = end
                 else:
-                    time = start + 0.001
-            if held:
-                yield start, time, held
-            start, end, held = time, time + (frame.raw.duration * unit or usual), frame
+                    time = shown + 0.001
+            if held and shown >= start - _ROUNDING:
+                yield shown, time, held
+            shown, end, held = time, time + (frame.raw.duration * unit or usual), frame
+        if held and shown >= start - _ROUNDING:
+            yield shown, end, held
         if held is None:
             raise VideoError(f"{self.name}: damaged or cut off: no frame can be decoded")
-        yield start, end, held
+        if self._failure:
+            raise VideoError(f"{self.name}: damaged or cut off after {self._reached:.1f} s ({self._failure})")
         if self._reached + max(_SLACK, usual) < self._stated_length():
             raise VideoError(f"{self.name}: cut off after {end:.1f} s of {self._stated_length():.1f} s")
-        if self._decoder.damaged:
-            _log.warning("%s: passed over %d damaged frames", self.name, self._decoder.damaged)
+        for count, what in ((self._stretches, "stretches"), (self._decoder.damaged, "frames")):
+            if count:
+                _log.warning("%s: passed over %d damaged %s", self.name, count, what)
 
-    def _decode(self) -> Iterator[Frame]:
-        failure = None
-        try:
-            for packet in self._container.demux():
-                if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
-                    self._reached = max(self._reached, float((stamp + (packet.duration or 0)) * packet.time_base))
-                if packet.size and packet.stream.index == self._decoder.stream.index:
-                    yield from self._decoder.decode(packet)
-        except self._av.FFmpegError as error:
-            failure = error.strerror
-        except IndexError:  # PyAV, at the end of a file in which a new stream began part way.
-            pass
-        yield from self._decoder.decode(None)
-        if failure:
-            raise VideoError(f"{self.name}: damaged or cut off after {self._reached:.1f} s ({failure})")
+    def _stamped(self, unit: float) -> Iterator[Stamped]:
+        for packet in chain(self._packets(), [None]):
+            for frame in self._decoder.decode(packet):
+                stamp = frame.raw.dts if self._kind in _STORED_ORDER_ONLY else frame.raw.pts
+                yield None if stamp is None else stamp * unit, frame
+
+    def _packets(self) -> Iterator[Any]:
+        """Those of the picture. After an error the demuxer is asked again, since most find their way back."""
+        errors = 0  # in a row
+        while errors < _MOST_ERRORS:
+            try:
+                for packet in self._container.demux():
+                    if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
+                        self._reached = max(self._reached, float((stamp + (packet.duration or 0)) * packet.time_base))
+                    if packet.size and packet.stream.index == self._decoder.stream.index:
+                        self._stretches, self._failure, errors = self._stretches + bool(errors), None, 0
+                        yield packet
+                return
+            except (self._av.FFmpegError, OSError) as error:
+                self._failure, errors = error.strerror, errors + 1
+            except IndexError:  # PyAV, at the end of a file in which a new stream began part way.
+                return
 
     def _stated_length(self) -> float:
-        kind, stream = self._container.format.name.split(",")[0], self._decoder.stream
-        if kind == "avi":
+        stream = self._decoder.stream
+        if self._kind == "avi":
             return float(stream.frames * stream.time_base)
-        return (self._container.duration or 0) / 1e6 if kind in _STATES_LENGTH else 0.0
+        return (self._container.duration or 0) / 1e6 if self._kind in _STATES_LENGTH else 0.0
 
-    def _open(self, path: Path) -> Any:
+    def _open(self, path: Path, opened: ExitStack) -> Any:
         header = self._header(path)
         only_this_file = {"format_whitelist": SELF_CONTAINED, "protocol_whitelist": "file"}
         try:
-            # With "file:", a name such as "concat:a|b" stays a name.
-            return open_container(f"file:{path.absolute()}", only_this_file)
+            if _MP4.match(header) and (stretches := damaged_stretches(path)):
+                self._stretches = len(stretches)
+                return open_container(opened.enter_context(Mended(path, stretches)), only_this_file)
+            url = f"file:{path.absolute()}"  # With "file:", a name such as "concat:a|b" stays a name.
+            container = open_container(url, only_this_file)
+            if _is_indexed_avi(container):  # Its frames hold no times, so only the index tells how many damage took.
+                container.close()
+                return open_container(url, only_this_file | _BY_INDEX)
+            return container
         except self._av.FFmpegError as error:
             if _PLAYLIST.match(header):
                 cause = "is a playlist, not a video; the files and addresses that it names are not opened"
@@ -103,6 +138,8 @@ class VideoFile:
             else:
                 cause = "not a video in a supported format, or damaged"
             raise VideoError(f"{self.name}: {cause}") from error
+        except OSError as error:
+            raise VideoError(f"{self.name}: {error.strerror}") from error
 
     def _header(self, path: Path) -> bytes:
         try:
@@ -119,3 +156,27 @@ class VideoFile:
         if not header:
             raise VideoError(f"{self.name}: the file is empty")
         return header
+
+
+def _is_indexed_avi(container: Any) -> bool:
+    return container.format.name == "avi" and all(
+        len(stream.index_entries) and stream.index_entries[-1].timestamp + 1 >= stream.frames > 0
+        for stream in container.streams.video
+    )
+
+
+def _without_strays(frames: Iterator[Stamped]) -> Iterator[Stamped]:
+    """Drop a frame whose time does not lie between its neighbours'. Damage garbles times, and lets frames out late."""
+    window, before = deque(islice(frames, _LOOK_AHEAD)), None
+    while window:
+        window.extend(islice(frames, 1))
+        after, (time, frame) = window[-1][0], window.popleft()
+        if (
+            before is None
+            or time is None
+            or after is None
+            or after < before
+            or before - _SLACK <= time <= after + _SLACK
+        ):
+            yield time, frame
+            before = time

@@ -1,12 +1,13 @@
 """Decoding with PyAV, for files and streams alike: packets in, upright RGB out."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from raincap.errors import RaincapError, import_extra
+from raincap.video.colours import to_rgb
 
 Picture = NDArray[np.uint8]  # [H, W, 3]
 
@@ -18,6 +19,7 @@ SELF_CONTAINED = (
     "mov,matroska,avi,flv,asf,ogg,mpegts,mpeg,mpegvideo,m4v,mxf,dhav,yuv4mpegpipe,h264,hevc,mjpeg,jpeg_pipe"
 )
 
+_WIDEST_PIXEL = 8  # times its height, or the other way round. A file that states more is wrong.
 _SHORT_SIDE, _LONG_SIDE = 720, 1920  # More than any encoder here looks at.
 
 
@@ -29,7 +31,7 @@ def import_av() -> Any:
     return import_extra("av", "video", "Reading video")
 
 
-def open_container(address: str, options: dict[str, str], **settings: Any) -> Any:
+def open_container(address: str | BinaryIO, options: dict[str, str], **settings: Any) -> Any:
     """`av.open`, for a file or a stream whose title may be in any encoding."""
     av = import_av()
     if av.__version__.startswith("18."):  # The last for Python 3.11. Later ones need no such argument, and refuse it.
@@ -37,7 +39,7 @@ def open_container(address: str, options: dict[str, str], **settings: Any) -> An
     return av.open(address, options=DECODER_OPTIONS | options, **settings)
 
 
-def working_size(width: int, height: int) -> tuple[int, int]:
+def working_size(width: float, height: int) -> tuple[int, int]:
     scale = min(1, _SHORT_SIDE / min(width, height), _LONG_SIDE / max(width, height))
     return max(1, round(width * scale)), max(1, round(height * scale))
 
@@ -48,10 +50,17 @@ class Frame:
 
     raw: Any
     matrix: tuple[int, int, int, int]  # A pixel at (x, y) is shown at (a·x + c·y, b·x + d·y).
+    pixel_width: float = 1.0  # over its height. Recorders and DV store fewer or more columns than are shown.
+    source: str = "the video"
 
     def picture(self) -> Picture:
-        width, height = working_size(self.raw.width, self.raw.height)
-        pixels = self.raw.to_ndarray(width=width, height=height, format="rgb24", interpolation="AREA")
+        try:
+            pixels = to_rgb(self.raw, *working_size(self.raw.width * self.pixel_width, self.raw.height))
+        except import_av().FFmpegError as error:
+            coding = f"{self.raw.format.name}, colour matrix {self.raw.colorspace}"
+            raise VideoError(
+                f"{self.source}: its colours ({coding}) cannot be turned into RGB ({error.strerror})"
+            ) from error
         a, b, c, d = self.matrix
         if abs(b) > abs(a):
             pixels, a, d = pixels.swapaxes(0, 1), c, b
@@ -59,7 +68,7 @@ class Frame:
 
 
 class Decoder:
-    """Decodes the main video stream of a container, and goes on past damaged packets."""
+    """Decodes the video stream that a player would show, and goes on past damaged packets."""
 
     def __init__(self, container: Any, name: str) -> None:
         self._av = import_av()
@@ -67,7 +76,7 @@ class Decoder:
         streams = [stream for stream in container.streams.video if not stream.disposition & cover_art]
         if not streams:
             raise VideoError(f"{name}: holds no video")
-        self.stream = streams[0]
+        self.name, self.stream = name, max(streams, key=self._preference)
         codec = self.stream.codec_context
         if codec is None:
             raise VideoError(f"{name}: its video codec is not supported")
@@ -76,6 +85,15 @@ class Decoder:
         codec.options = dict(DECODER_OPTIONS)
         self.damaged = 0
         self._matrix: tuple[int, int, int, int] | None = None
+        # Where the container contradicts the codec, it is right. Otherwise the shape may change along the way.
+        stated = self.stream.sample_aspect_ratio
+        self._pixel_width = stated if stated != codec.sample_aspect_ratio else None
+
+    def _preference(self, stream: Any) -> tuple[bool, bool, bool, int]:
+        """One that can be decoded, that moves, that is marked as the default, and then the largest."""
+        codec = stream.codec_context
+        default = bool(stream.disposition & self._av.stream.Disposition.default)
+        return codec is not None, stream.frames != 1, default, codec.width * codec.height if codec else 0
 
     def decode(self, packet: Any) -> list[Frame]:
         """The frames that `packet` completes. None asks for those that the codec still holds."""
@@ -86,7 +104,9 @@ class Decoder:
             return []
         if decoded and self._matrix is None:
             self._matrix = _display_matrix(decoded[0])
-        return [Frame(raw, self._matrix) for raw in decoded if self._matrix]
+        width = float(self._pixel_width or self.stream.codec_context.sample_aspect_ratio or 1)
+        width = width if 1 / _WIDEST_PIXEL <= width <= _WIDEST_PIXEL else 1.0
+        return [Frame(raw, self._matrix, width, self.name) for raw in decoded if self._matrix]
 
 
 def _display_matrix(raw: Any) -> tuple[int, int, int, int]:

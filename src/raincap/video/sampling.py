@@ -40,7 +40,7 @@ def sample(frames: Iterable[tuple[float, float, Frame]], every: float) -> Iterat
                 current.burst.append(frame.picture())
     except VideoError as error:
         failure = error
-    if current:
+    if current and current.burst:  # It is empty if its first frame was the failure.
         yield current
     if failure:
         raise failure
