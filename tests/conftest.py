@@ -47,7 +47,7 @@ def tiny_smolvlm(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("smolvlm")
     marks = ["<unk>", "<|im_start|>", "<end_of_utterance>", "<fake_token_around_image>", "<global-img>", "<image>"]
-    words = [*marks, "User", "Assistant", ":", "A", "dog", "cat", "runs", "sits", "here", "."]
+    words = [*marks, "User", "Assistant", ":", "A", "dog", "cat", "runs", "sits", "here", ".", "Yes", "No"]
     tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<unk>"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.add_special_tokens(marks)

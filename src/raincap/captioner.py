@@ -3,13 +3,14 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, overload
 
 import torch
 from PIL import Image
+from torch import Tensor
 
 from raincap.errors import ImageError, UsageError
 from raincap.media.images import ImageSource, load_image
@@ -18,8 +19,10 @@ from raincap.models.backbone import load_backbone
 from raincap.models.encoders import Encoder, Prepared, available_methods
 from raincap.models.folder import ModelFolder
 from raincap.models.pixels import find_device
-from raincap.models.sentences import Request, Sentence
+from raincap.models.reader import load_reader
+from raincap.models.sentences import Request, Sentence, first_sentence
 from raincap.speeds import SPEEDS, Speed
+from raincap.wording import compose
 
 _MOST_WORKERS = 4  # Each holds a decoded photo, which may be large.
 
@@ -31,7 +34,7 @@ class Caption:
     visibility: float | None = None
     """The estimated share of the scene's light that reached the camera, 0 to 1. None if no restorer ran."""
     confidence: float | None = None
-    """0 to 1: higher for captions that tend to be better. None if the decoder gives no probabilities."""
+    """0 to 1: higher for results that tend to be right. None if the decoder gives no probabilities."""
     blank: bool = False
     """The frame is flat or only noise. `text` then says so, and `confidence` is 0."""
     scene: str = ""
@@ -54,7 +57,7 @@ class Caption:
         """With no sentence, the result for a blank frame."""
         if sentence is None:
             return cls(trust.NOTHING_TO_SEE, method, visibility, 0.0, blank=True)
-        return cls(sentence.text, method, visibility, sentence.certainty)
+        return cls(sentence.text, method, visibility, sentence.certainty, probability=sentence.probability)
 
 
 class Captioner:
@@ -63,6 +66,7 @@ class Captioner:
     def __init__(self, folder: ModelFolder, device: torch.device, speed: Speed = "balanced") -> None:
         self.folder, self.device, self.speed = folder, device, speed
         self.backbone = load_backbone(folder, speed).to(device)
+        self.glance, self.reader = load_reader(folder, device) or (None, None)
         self._encoders: dict[str, Encoder] = {}
 
     @property
@@ -72,7 +76,7 @@ class Captioner:
 
     def encoder(self, method: str) -> Encoder:
         if method not in self._encoders:
-            self._encoders[method] = Encoder(self.folder, self.backbone, method, self.device)
+            self._encoders[method] = Encoder(self.folder, self.backbone, method, self.device, self.glance)
         return self._encoders[method]
 
     @overload
@@ -134,32 +138,61 @@ class Captioner:
         size = batch_size if batch_size is not None else 16 if self.device.type == "cpu" else 64
         if size < 1:
             raise UsageError(f"batch_size must be at least 1, not {size}.")
-        encoder, request = self.encoder(method), Request(prompt, detail)
+        encoder, request = self.encoder(method), Request(prompt, detail).understood()
         remaining: Iterator[Any] = iter([images] if _is_one(images) else images)
         batches = iter(lambda: self._caption_batch(islice(remaining, size), encoder, request), [])
         return (result for batch in batches for result in batch)
 
     def ask(self, image: ImageSource, prompts: Sequence[str | None], *, method: str = "matched") -> list[Caption]:
         """A result for each prompt about one photo, which is encoded only once. None asks for the caption."""
-        encoder, requests = self.encoder(method), [Request(prompt) for prompt in prompts]
+        encoder, requests = self.encoder(method), [Request(prompt).understood() for prompt in prompts]
         prepared = encoder.prepare(load_image(image, at_least=self.backbone.input_size))
-        if prepared.blank:
-            return [Caption.of(None, method, prepared.visibility) for _ in requests]
-        features = encoder.encode(prepared)
-        return [Caption.of(self.backbone.describe(features, each)[0], method, prepared.visibility) for each in requests]
+        features = torch.empty(0) if prepared.blank else encoder.encode(prepared)[0]
+        return self.answer(prepared, features, requests, method)
+
+    def answer(self, photo: Prepared, features: Tensor, requests: Sequence[Request], method: str) -> list[Caption]:
+        """`ask`, for a photo whose features [L, D] are known. Its yes-or-no questions share one pass of the decoder."""
+        if photo.blank:
+            return [Caption.of(None, method, photo.visibility) for _ in requests]
+        questions = [request.question for request in requests if request.question]
+        answers = iter(self.backbone.answer(features, questions) if questions else [])
+        said = (
+            next(answers) if each.question else self.backbone.describe(features[None], each)[0] for each in requests
+        )
+        return [
+            self.result(sentence, photo, features, each, method) for sentence, each in zip(said, requests, strict=True)
+        ]
+
+    def result(
+        self, sentence: Sentence | None, photo: Prepared, features: Tensor, request: Request, method: str
+    ) -> Caption:
+        """What the decoder said of one photo, with what the weather reader makes of it."""
+        caption = Caption.of(sentence, method, photo.visibility)
+        if sentence is None or self.reader is None or photo.look is None:
+            return caption
+        reading = self.reader.read(photo.look, features[None])
+        if request.tag:
+            caption = Caption.of(Sentence.answer(reading.chance_of(request.tag)), method, photo.visibility)
+        elif request.prompt is None:
+            first, rest = first_sentence(sentence.text)
+            scene, text = compose(first, reading)
+            confidence = trust.confidence(sentence, reading, self.folder.manifest.confidence)
+            caption = replace(caption, text=text + rest, scene=scene, confidence=confidence)
+        return replace(caption, weather=reading.weather, tags=dict(reading.tags))
 
     def _caption_batch(
         self, images: Iterable[ImageSource], encoder: Encoder, request: Request
     ) -> list[Caption | ImageError]:
         outcomes = _prepare_all(images, encoder)
         seen = [outcome for outcome in outcomes if isinstance(outcome, Prepared) and not outcome.blank]
-        sentences = iter(self.backbone.describe(encoder.encode_all(seen), request) if seen else [])
-        return [
-            each
-            if isinstance(each, ImageError)
-            else Caption.of(None if each.blank else next(sentences), encoder.method, each.visibility)
-            for each in outcomes
-        ]
+        features = encoder.encode_all(seen) if seen else torch.empty(0)
+        said = zip(self.backbone.describe(features, request) if seen else [], seen, features, strict=True)
+        results = (self.result(*each, request, encoder.method) for each in said)
+
+        def finish(photo: Prepared) -> Caption:
+            return Caption.of(None, encoder.method, photo.visibility) if photo.blank else next(results)
+
+        return [each if isinstance(each, ImageError) else finish(each) for each in outcomes]
 
 
 def load(model: str | Path = "default", *, device: str = "auto", speed: str = "balanced") -> Captioner:

@@ -10,19 +10,23 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from raincap.errors import UsageError
 from raincap.media.images import ImageSource, from_float, load_image
+from raincap.models.finishing import gently
 from raincap.models.folder import ModelFolder
+from raincap.models.gate import load_gate
 from raincap.models.pixels import find_device, pooling_device, shrink
 from raincap.models.restorer import Estimate, build_restorer
 
 _WORKING_AREA = 800 * 600  # Streaks grow with the photo, and the restorer knows them up to about this size.
 _WORKING_SIDE = 4096
 _NOISE_FLOOR = 0.15  # Fine detail behind a T much lower than this is mostly noise.
+_DOUBT_TO_SURE = (0.5, 0.9)  # Between these chances that it helps, the restoration goes from gentle to whole.
 
 
 @dataclass(frozen=True)
 class Restoration:
-    """Ĵ of Eq. 8 and, on request, the A, T and S that it came from. All are at the photo's own size."""
+    """The restored photo and, on request, the A, T and S that it came from. All are at the photo's own size."""
 
     image: Image.Image
     light: Image.Image | None = None
@@ -38,18 +42,35 @@ class Derainer:
         self.restorer = build_restorer(folder.manifest.restorer)
         folder.load_into(self.restorer, "restorer")
         self.restorer.to(device).eval()
+        self.gate = load_gate(folder, device)
 
     @torch.no_grad()
-    def derain(self, image: ImageSource, *, layers: bool = False) -> Restoration:
+    def derain(self, image: ImageSource, *, layers: bool = False, strength: float = 1.0) -> Restoration:
+        """`strength` is how far to go from the photo as it came, 0, to the restored one, 1."""
+        if not 0 <= strength <= 1:
+            raise UsageError(f"The strength must be from 0 to 1, not {strength}.")
         photo = load_image(image)
         scale = min(1.0, math.sqrt(_WORKING_AREA / (photo.width * photo.height)), _WORKING_SIDE / max(photo.size))
-        rainy = shrink(photo, *(max(1, round(side * scale)) for side in photo.size))
-        estimate = self.restorer(rainy.to(self.device))
-        restored = _to_image(estimate.restored) if scale == 1 else _at_full_size(photo, rainy, estimate)
+        rainy = shrink(photo, *(max(1, round(side * scale)) for side in photo.size)).to(self.device)
+        estimate = self.restorer(rainy)
+        share = self._share(rainy, estimate)
+        small = estimate.restored if share == 1 else gently(rainy, estimate).lerp(estimate.restored.clamp(0, 1), share)
+        if strength < 1:
+            small = rainy.lerp(small.clamp(0, 1), strength)
+        if scale == 1:
+            restored = _to_image(small)
+        else:
+            gain = 1 + strength * share * (_gain_of_detail(estimate.transmission) - 1)
+            restored = _at_full_size(photo, rainy.cpu(), small.cpu(), gain.cpu())
         if not layers:
             return Restoration(restored)
         maps = (estimate.light, estimate.transmission, estimate.streaks)
         return Restoration(restored, *(_to_image(each).resize(photo.size, Image.Resampling.BILINEAR) for each in maps))
+
+    def _share(self, rainy: Tensor, estimate: Estimate) -> float:
+        """How much of Eq. 8's result to take. The rest is the gentle one. With no gate, all of it."""
+        chance = self.gate.chance(rainy, estimate) if self.gate else 1.0
+        return float(np.interp(chance, _DOUBT_TO_SURE, (0, 1)))
 
 
 def load_restorer(model: str | Path = "default", *, device: str = "auto") -> Derainer:
@@ -61,16 +82,19 @@ def _to_image(maps: Tensor) -> Image.Image:
     return from_float(maps[0].permute(1, 2, 0).squeeze(2).cpu().numpy())
 
 
-def _at_full_size(photo: Image.Image, rainy: Tensor, estimate: Estimate) -> Image.Image:
-    """The small result, enlarged, plus the detail that shrinking lost, over T. A channel at a time, for memory."""
-    transmission = estimate.transmission[0, 0].cpu()
-    gain = transmission * (1 + _NOISE_FLOOR**2) / (transmission**2 + _NOISE_FLOOR**2)
+def _gain_of_detail(transmission: Tensor) -> Tensor:
+    """1/T, as in Eq. 8, but for where that would only bring up noise."""
+    return transmission * (1 + _NOISE_FLOOR**2) / (transmission**2 + _NOISE_FLOOR**2)
+
+
+def _at_full_size(photo: Image.Image, rainy: Tensor, result: Tensor, gain: Tensor) -> Image.Image:
+    """The small result, enlarged, plus the detail that shrinking lost times `gain`. A channel at a time, for memory."""
 
     def enlarged(small: Tensor) -> np.ndarray:
         return cv2.resize(small.contiguous().numpy(), photo.size, interpolation=cv2.INTER_LINEAR)
 
-    full_gain, bands = enlarged(gain), []
-    for band, seen, restored in zip("RGB", rainy[0], estimate.restored[0].cpu(), strict=True):
+    full_gain, bands = enlarged(gain[0, 0]), []
+    for band, seen, restored in zip("RGB", rainy[0], result[0], strict=True):
         plane = np.asarray(photo.getchannel(band)) / np.float32(255)
         plane -= enlarged(seen)
         plane *= full_gain

@@ -40,6 +40,10 @@ class Reading:
         chances = {FAIR: 1 - sum(self.tags[kind] for kind in WEATHERS)} | {kind: self.tags[kind] for kind in WEATHERS}
         return max(chances, key=chances.__getitem__)
 
+    def chance_of(self, fact: str) -> float:
+        """Of a tag, or of "snowing"."""
+        return self.tags["snow"] * min(max(self.strength, 0), 1) if fact == "snowing" else self.tags[fact]
+
     def holds(self, tag: str) -> bool:
         return self.tags[tag] >= THRESHOLD
 

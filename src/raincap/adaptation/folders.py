@@ -11,7 +11,6 @@ from raincap.models.encoders import NewEncoder
 from raincap.models.folder import MANIFEST, PACKAGED, Manifest, ModelFolder, StageRecord
 from raincap.models.identify import identify
 from raincap.models.restorer import build_restorer
-from raincap.storage import write_atomically
 
 
 def open_model(model: str, revision: str | None) -> ModelFolder:
@@ -67,4 +66,4 @@ def publish(model: ModelFolder, output: Path) -> None:
     (output / MANIFEST).unlink(missing_ok=True)
     for stage in model.manifest.stages:
         ModelFolder(output, model.manifest).with_stage_of(model, stage)
-    write_atomically(output / MANIFEST, model.manifest.model_dump_json(indent=2) + "\n")
+    ModelFolder(output, model.manifest).write_manifest()

@@ -113,7 +113,7 @@ class Bench:
             change=mean_interval(apart["after"] - apart["before"]),
             agreement={arm: scorer.score(captions[arm]).per_image["ROUGE_L"].mean() for arm in ARMS},
             left_alone={
-                arm: sum(not encoder.prepare(case.clean).adapted for case in cases) for arm, encoder in matched.items()
+                arm: sum(not encoder.prepare(case.clean).restored for case in cases) for arm, encoder in matched.items()
             },
             photos=[
                 Photo(

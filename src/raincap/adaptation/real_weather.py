@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from raincap.datasets.pairs import Example, Pairs, random_crop
 from raincap.media.images import load_image
-from raincap.models.pixels import shrink
+from raincap.models.pixels import within
 from raincap.models.restorer import GRID, Restorer
 from raincap.weather.equation import Pixels, compose
 
@@ -55,7 +55,7 @@ class RealWeather:
     @torch.no_grad()
     def _estimate(self, path: Path) -> Layers:
         photo = load_image(path, at_least=self.side)
-        estimate = self.restorer(shrink(photo, min(photo.width, self.side), min(photo.height, self.side)))
+        estimate = self.restorer(within(photo, self.side))
         veil = torch.cat([estimate.light.clamp(0, 1), estimate.transmission], 1)
         veil = torch.nn.functional.adaptive_avg_pool2d(veil, GRID)[0].permute(1, 2, 0).contiguous()
         streaks = estimate.streaks[0].mean(0).clamp(min=0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -21,6 +21,14 @@ class View:
     keep: float = 1.0  # An encoder that can merge its tokens keeps this share of them.
 
 
+class Prediction(NamedTuple):
+    """What a decoder makes of one photo's captions and questions, in training."""
+
+    logits: Tensor  # [T, V], for each token of the captions
+    tokens: Tensor  # [T]
+    answers: Tensor  # [Q], the log-odds of "yes" for each question
+
+
 class Backbone(nn.Module):
     """A frozen target encoder and decoder."""
 
@@ -28,6 +36,8 @@ class Backbone(nn.Module):
     input_size: int  # The encoder takes a square of this side.
     encoder_id: str  # Equal for two backbones only if their target encoders are.
     decoder_id: str  # The same for their decoders and decoding settings.
+    takes_prompts = False
+    style: nn.Module | None  # of a backbone that has a style stage
     source_id: str = ""  # Any settings that change what a source encoder's weights do.
 
     @property
@@ -57,17 +67,23 @@ class Backbone(nn.Module):
             raise UsageError("This model gives only short captions: it takes neither a prompt nor a call for detail.")
         return [Sentence(text) for text in self.decode(features)]
 
+    def answer(self, features: Tensor, questions: Sequence[str]) -> list[Sentence]:
+        """Yes or no to each question, for one photo's features [L, D]."""
+        return [self.describe(features[None], Request(question))[0] for question in questions]
+
     def new_style(self) -> nn.Module:
         """The part of the decoder that the style stage trains. Untrained, it changes nothing."""
         raise TrainingError("Only a SmolVLM backbone has a style stage.")
 
-    def predict(self, features: Tensor, captions: Sequence[str], style: nn.Module) -> tuple[Tensor, Tensor]:
-        """Given one photo's features [L, D]: logits [T, V] for each token of its captions, and those tokens."""
+    def predict(
+        self, features: Tensor, captions: Sequence[str], style: nn.Module, questions: Sequence[str] = ()
+    ) -> Prediction:
+        """Given one photo's features [L, D]."""
         raise NotImplementedError
 
     def caption_loss(self, features: Tensor, captions: Sequence[str], style: nn.Module) -> Tensor:
         """The mean cross-entropy of one photo's captions, given its features [L, D]."""
-        return nn.functional.cross_entropy(*self.predict(features, captions, style))
+        return nn.functional.cross_entropy(*self.predict(features, captions, style)[:2])
 
     def attend(self, features: Tensor) -> list[tuple[str, Tensor]]:
         """Each word of one photo's caption with its attention over the L features, if the decoder has any."""
@@ -78,14 +94,15 @@ class Backbone(nn.Module):
         raise NotImplementedError
 
 
-def load_backbone(folder: ModelFolder, speed: Speed = "accurate") -> Backbone:
+def load_backbone(folder: ModelFolder, speed: Speed = "accurate", *, styled: bool = True) -> Backbone:
+    """With `styled` off, the folder's style is left out, as when it is about to be replaced."""
     settings = folder.manifest.backbone
     backbone: Backbone
     if settings.kind == "smolvlm":
         from raincap.models.smolvlm import SmolVLM
 
         backbone = SmolVLM(settings, speed)
-        if folder.has("style"):
+        if styled and folder.has("style"):
             backbone.style = backbone.new_style()
             folder.load_into(backbone.style, "style")
     elif settings.kind == "transformers":

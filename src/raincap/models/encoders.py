@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -11,11 +11,14 @@ from PIL import Image
 from torch import Tensor, nn
 
 from raincap.errors import UsageError
+from raincap.facts import THRESHOLD
 from raincap.models.backbone import Backbone
 from raincap.models.filters import normalise_contrast
 from raincap.models.folder import ModelFolder, StageName, fingerprint
-from raincap.models.pixels import enlarge, pooling_device, shrink, to_square
-from raincap.models.restorer import Restorer, build_restorer
+from raincap.models.gate import load_gate
+from raincap.models.pixels import enlarge, pooling_device, to_square, within
+from raincap.models.reader import Glance
+from raincap.models.restorer import Estimate, Restorer, build_restorer
 from raincap.models.trust import is_blank
 
 _GPU_BATCH = 16
@@ -46,6 +49,8 @@ class Prepared:
     adapted: bool  # for the source encoder, not the target
     visibility: float | None = None  # the mean of the estimated T
     blank: bool = False  # There is nothing to see.
+    restored: bool = False
+    look: Tensor | None = None  # for the weather reader, if the model has one
 
 
 @contextmanager
@@ -62,8 +67,11 @@ def _one_thread() -> Iterator[None]:
 class Encoder:
     """One method of one model."""
 
-    def __init__(self, folder: ModelFolder, backbone: Backbone, method: str, device: torch.device) -> None:
+    def __init__(
+        self, folder: ModelFolder, backbone: Backbone, method: str, device: torch.device, glance: Glance | None = None
+    ) -> None:
         stage = METHODS[require_method(folder, method)]
+        self.glance = glance
         self.backbone, self.method, self.device = backbone, method, device
         self.clear_below = folder.manifest.clear_below if method == "matched" else 0.0
         self.restorer = build_restorer(folder.manifest.restorer) if stage in ("restorer", "match") else None
@@ -74,21 +82,32 @@ class Encoder:
             weights.to(device).eval()
         if self.restorer:
             self.restorer.to(pooling_device(device))
+        self.gate = load_gate(folder, pooling_device(device)) if method == "matched" else None
 
     @torch.no_grad()
     @_one_thread()
     def prepare(self, photo: Image.Image) -> Prepared:
+        prepared = self._restore(photo)
+        return replace(prepared, look=self.glance(photo)) if self.glance and not prepared.blank else prepared
+
+    def _restore(self, photo: Image.Image) -> Prepared:
         side = self.backbone.quick_size if self.source else self.backbone.input_size
         visibility, blank = None, is_blank(photo)
         if self.restorer or self.method == "normalised":
-            rainy = shrink(photo, min(photo.width, side), min(photo.height, side)).to(pooling_device(self.device))
+            rainy = within(photo, side).to(pooling_device(self.device))
             if self.restorer is None:
                 return Prepared(enlarge(normalise_contrast(rainy), side), adapted=False, blank=blank)
             estimate = self.restorer(rainy)
             restored, visibility = estimate.restored.clamp(0, 1), estimate.transmission.mean().item()
-            if (restored - rainy).abs().mean() >= self.clear_below:
-                return Prepared(enlarge(restored, side), self.source is not None, visibility, blank)
-        return Prepared(to_square(photo, side).to(self.device), self.method == "source", visibility, blank)
+            if self._helps(rainy, estimate):
+                return Prepared(enlarge(restored, side), self.source is not None, visibility, blank, restored=True)
+        adapted = self.method == "source" or self.gate is not None
+        return Prepared(to_square(photo, side).to(self.device), adapted, visibility, blank)
+
+    def _helps(self, rainy: Tensor, estimate: Estimate) -> bool:
+        if self.gate:
+            return self.gate.chance(rainy, estimate) >= THRESHOLD
+        return bool((estimate.restored.clamp(0, 1) - rainy).abs().mean() >= self.clear_below)
 
     @torch.no_grad()
     def encode(self, prepared: Prepared) -> Tensor:

@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 MANIFEST = "raincap.json"
 PACKAGED = Path(__file__).parent.parent / "weights"
 
-StageName = Literal["target", "restorer", "source", "match", "style"]
+StageName = Literal["target", "restorer", "source", "match", "gate", "style", "reader"]
 
 
 class StageRecord(Settings):
@@ -75,6 +75,10 @@ class ModelFolder:
     def weights_file(self, stage: StageName) -> Path:
         return self.path / f"{stage}.safetensors"
 
+    def digest(self, stage: StageName) -> str:
+        """Of a stage's weights. Empty if it is not trained."""
+        return hashlib.sha256(self.weights_file(stage).read_bytes()).hexdigest() if self.has(stage) else ""
+
     def load_into(self, module: nn.Module, stage: StageName) -> None:
         if not self.has(stage):
             raise ModelError(f"{self.path}: the {stage} stage is not trained. Run `raincap train {stage}` first.")
@@ -97,8 +101,11 @@ class ModelFolder:
         }
         manifest = self.manifest.model_copy(update={"stages": {**self.manifest.stages, stage: record}})
         write_atomically(self.weights_file(stage), safetensors.torch.save(weights))
-        write_atomically(self.path / MANIFEST, manifest.model_dump_json(indent=2) + "\n")
-        return ModelFolder(self.path, manifest)
+        return ModelFolder(self.path, manifest).write_manifest()
+
+    def write_manifest(self) -> "ModelFolder":
+        write_atomically(self.path / MANIFEST, self.manifest.model_dump_json(indent=2) + "\n")
+        return self
 
     def with_stage_of(self, other: "ModelFolder", stage: StageName) -> "ModelFolder":
         """Copy a stage's weights here. The manifest on disk names them from the next `save` on."""

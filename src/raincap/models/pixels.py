@@ -34,6 +34,11 @@ def shrink(photo: Image.Image, width: int, height: int) -> Tensor:
     )
 
 
+def within(photo: Image.Image, side: int) -> Tensor:
+    """The photo as the restorer takes it before an encoder: with neither side longer than the encoder's."""
+    return shrink(photo, min(photo.width, side), min(photo.height, side))
+
+
 def enlarge(images: Tensor, side: int) -> Tensor:
     if images.shape[-2:] == (side, side):
         return images

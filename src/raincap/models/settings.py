@@ -30,7 +30,7 @@ class RestorerSettings(Settings):
 class SmolVLMSettings(Settings):
     # These need no new matching.
     IN_USE: ClassVar[set[str]] = {"prompt", "opening", "max_tokens", "strength", "beam", "length_penalty"}
-    IN_USE |= {"style_rank", "style_blocks", "keep"}
+    IN_USE |= {"style_rank", "style_blocks", "keep", "answers"}
 
     kind: Literal["smolvlm"] = "smolvlm"
     name: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -48,6 +48,8 @@ class SmolVLMSettings(Settings):
     strength: float = Field(default=1.0, ge=0, le=1)
     # At the default speed, the source encoder merges its patches into this share. The joint stage trains it to.
     keep: TokenShare = 1.0
+    # The style was trained on yes-or-no questions too, so it answers them. Released checkpoints hold this class's repr.
+    answers: bool = Field(default=False, repr=False)
 
 
 class TransformersSettings(Settings):
@@ -86,14 +88,33 @@ class AttendTellSettings(Settings):
 BackboneSettings = Annotated[SmolVLMSettings | TransformersSettings | AttendTellSettings, Field(discriminator="kind")]
 
 
+class ReaderSettings(Settings):
+    """The frozen DINOv2 that the weather reader looks through."""
+
+    name: str = "facebook/dinov2-small"
+    revision: str = "main"
+    side: int = Field(default=224, ge=14, le=1036)  # Photos are stretched to this square.
+    blocks: tuple[PositiveInt, ...] = Field(default=(3, 6, 9, 12), min_length=1)  # It reads the tokens after these.
+    feature_size: PositiveInt = 576  # of each of the backbone's features, in which it also looks
+
+
+class ConfidenceSettings(Settings):
+    """The weights of a logistic regression on `trust.signs`, for the chance that a caption is not wrong."""
+
+    bias: float
+    weights: dict[Literal["certainty", "reader", "agreement"], float]
+
+
 class ModelSettings(Settings):
     backbone: BackboneSettings = SmolVLMSettings()
     restorer: RestorerSettings = RestorerSettings()
-    # `matched` leaves a photo to the target encoder if restoring it moves the mean pixel less than this.
+    reader: ReaderSettings = ReaderSettings()
+    # With no gate, `matched` leaves a photo to the target encoder if restoring moves the mean pixel less than this.
     clear_below: float = Field(default=0.0, ge=0, le=1)
+    confidence: ConfidenceSettings | None = None  # With none, confidence is the decoder's own certainty.
 
     def shape(self, part: str) -> dict[str, Any]:
-        """The settings of "backbone" or "restorer" that trained weights depend on."""
+        """The settings of "backbone", "restorer" or "reader" that trained weights depend on."""
         return getattr(self, part).model_dump(mode="json", exclude=self.backbone.IN_USE)
 
 

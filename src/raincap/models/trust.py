@@ -1,12 +1,38 @@
-"""Whether a frame has anything in it to caption."""
+"""How far to trust a result: whether the frame has anything in it, and the chance that its caption is not wrong."""
+
+import math
 
 import numpy as np
 from PIL import Image
+
+from raincap.facts import WEATHERS, Reading, named_in
+from raincap.models.sentences import Sentence
+from raincap.models.settings import ConfidenceSettings
 
 NOTHING_TO_SEE = "Nothing can be made out in this image."
 
 _LEAST_CONTRAST = 0.2  # grey levels
 _LEAST_SLOPE = 0.38  # On training photos in heavy weather it stays above 0.45; noise has 0.25 to 0.31.
+
+
+def confidence(sentence: Sentence, reading: Reading, fit: ConfidenceSettings | None) -> float | None:
+    if fit is None or sentence.certainty is None:
+        return sentence.certainty
+    found = signs(sentence.text, sentence.certainty, reading)
+    return 1 / (1 + math.exp(-fit.bias - sum(weight * found[name] for name, weight in fit.weights.items())))
+
+
+def signs(text: str, certainty: float, reading: Reading) -> dict[str, float]:
+    """Three logarithms, each 0 at best: how sure the decoder is, how sure the reader is, and how well they agree."""
+    chances = [reading.tags[kind] for kind in WEATHERS]
+    flags = [max(reading.tags[tag], 1 - reading.tags[tag]) for tag in ("flood", "night")]
+    named = [reading.tags[tag] for tag in named_in(text) & {"person", "vehicle"}]
+    values = {
+        "certainty": certainty,
+        "reader": max(1 - sum(chances), *chances) * math.prod(flags),
+        "agreement": math.prod(named),
+    }
+    return {name: math.log(max(value, 0.01)) for name, value in values.items()}
 
 
 def is_blank(photo: Image.Image) -> bool:

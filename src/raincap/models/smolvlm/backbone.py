@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from raincap import hub
 from raincap.errors import DataError
 from raincap.models.adapters import LowRank
-from raincap.models.backbone import Backbone, View
+from raincap.models.backbone import Backbone, Prediction, View
 from raincap.models.folder import fingerprint
 from raincap.models.linear import quickest_type
 from raincap.models.sentences import Request, Sentence, tidy
@@ -21,6 +21,7 @@ from raincap.models.smolvlm import language, vision
 from raincap.models.smolvlm.checkpoint import MODEL_TYPES, Checkpoint
 from raincap.models.smolvlm.language import Language, Memory, Style
 from raincap.models.smolvlm.search import Hypothesis, Limits, search
+from raincap.models.smolvlm.tree import Branch, Tree
 from raincap.models.smolvlm.vision import Vision
 from raincap.speeds import Speed
 
@@ -32,6 +33,7 @@ _FRAGMENT_COST = 2.0  # nats
 _ANSWER_TOKENS, _DETAIL_TOKENS = 64, 96
 
 _MERGED_SHARE = 0.5  # At the fast speed, this share of the patches go on as tokens of their own.
+_LEAST_SHARE = 0.25  # Only neighbours merge, and with no chains, so there cannot be many fewer.
 _SMALL_SIDE = 0.625  # At the fastest speed, the input's side is this share of the full one.
 
 
@@ -39,6 +41,7 @@ class SmolVLM(Backbone):
     """Each network is read when it is first used, on the device that the backbone is on by then."""
 
     anchor: Tensor
+    takes_prompts = True
 
     def __init__(self, settings: SmolVLMSettings, speed: Speed = "accurate") -> None:
         super().__init__()
@@ -52,8 +55,9 @@ class SmolVLM(Backbone):
         self.input_size, self.patch = self.sizes.vision_config.image_size, self.sizes.vision_config.patch_size
         self.encoder_id = f"{settings.name}@{self.folder.name}"
         self.keep_clear = _MERGED_SHARE if speed == "fast" else 1.0
-        self.keep = {"balanced": settings.keep, "fast": _MERGED_SHARE * settings.keep}.get(speed, 1.0)
-        self.beam = min(settings.beam, 2) if speed == "fastest" else settings.beam
+        fewer = min(settings.keep, max(_LEAST_SHARE, _MERGED_SHARE * settings.keep))
+        self.keep = {"balanced": settings.keep, "fast": fewer}.get(speed, 1.0)
+        self.beam = min(settings.beam, 2) if speed in ("fast", "fastest") else settings.beam
         self.style: nn.Module | None = None
         self._prefixes: dict[Language, Memory] = {}
 
@@ -68,7 +72,7 @@ class SmolVLM(Backbone):
 
     @property
     def source_id(self) -> str:  # type: ignore[override]
-        return repr((self.settings.strength, self.dtype, self.keep))
+        return repr((self.settings.strength, self.dtype, self.keep, self.keep_clear))
 
     @property
     def decoder_id(self) -> str:  # type: ignore[override]
@@ -96,7 +100,7 @@ class SmolVLM(Backbone):
 
     @cached_property
     def language(self) -> Language:
-        """As it was pretrained. It answers questions, which the style knows nothing of."""
+        """As it was pretrained. It answers the questions that the style was not trained on."""
         with hub.checking(self.settings.name):
             return Language(self.checkpoint, self.dtype, {})
 
@@ -154,6 +158,8 @@ class SmolVLM(Backbone):
     @torch.no_grad()
     def describe(self, features: Tensor, request: Request) -> list[Sentence]:
         end = int(self._tokens(_END)[0])
+        if question := request.question:
+            return [self.answer(one, [question])[0] for one in features]
         if request.prompt:
             limits = Limits(1, 2 * _DETAIL_TOKENS if request.detail else _ANSWER_TOKENS, {end})
             return self._write(self.language, features, request.prompt, "", limits)
@@ -169,39 +175,46 @@ class SmolVLM(Backbone):
             for one, each in zip(features, captions, strict=True)
         ]
 
-    def predict(self, features: Tensor, captions: Sequence[str], style: nn.Module) -> tuple[Tensor, Tensor]:
-        """All of a photo's captions follow its prompt in one sequence, in which none sees another."""
-        device, model = features.device, self.language
-        head = [model.embed(self._tokens(_TEMPLATE[0])), features, self._ask(model, self.settings.prompt, "")]
-        start = sum(map(len, head))
-        targets = [self._tokens(f" {caption}", text=True)[: self.settings.max_tokens] for caption in captions]
-        owner, positions, predicts = [0] * start, list(range(start)), []
-        for number, target in enumerate(targets, 1):
-            predicts += [start - 1, *range(len(owner), len(owner) + len(target) - 1)]
-            owner += [number] * (len(target) - 1)
-            positions += range(start, start + len(target) - 1)
-        owners = torch.tensor(owner, device=device)
-        sees = ((owners == 0) | (owners[:, None] == owners)).tril()
-        inputs = torch.cat([*head, *(model.embed(target[:-1]) for target in targets)])
-        hidden = model(inputs[None], torch.tensor(positions, device=device), sees[None], style=_named(style))
-        return model.logits(hidden[0, predicts]), torch.cat(targets)
+    @torch.inference_mode()
+    def answer(self, features: Tensor, questions: Sequence[str]) -> list[Sentence]:
+        model = self.styled if self.settings.answers else self.language
+        tree, _, asked = self._questions(model, features, questions)
+        log_odds = self._yes_over_no(model.logits(model(*tree.packed())[0, asked]))
+        return [Sentence.answer(chance) for chance in log_odds.sigmoid().tolist()]
 
-    def _write(self, model: Language, features: Tensor, prompt: str, opening: str, limits: Limits) -> list[Sentence]:
-        return [
-            self._choose(hypotheses, opening) for hypotheses in self._search(model, features, prompt, opening, limits)
-        ]
+    def predict(
+        self, features: Tensor, captions: Sequence[str], style: nn.Module, questions: Sequence[str] = ()
+    ) -> Prediction:
+        """The captions and questions branch off one sequence, so that the photo is read once for all of them."""
+        model = self.language
+        tree, photo, asked = self._questions(model, features, questions)
+        prompt = tree.add(self._ask(model, self.settings.prompt, ""), photo)
+        targets = [self._tokens(f" {caption}", text=True)[: self.settings.max_tokens] for caption in captions]
+        predicts = []
+        for target in targets:
+            predicts += [prompt.places[-1], *tree.add(model.embed(target[:-1]), prompt).places]
+        logits = model.logits(model(*tree.packed(), style=_named(style))[0, predicts + asked])
+        return Prediction(logits[: len(predicts)], torch.cat(targets), self._yes_over_no(logits[len(predicts) :]))
+
+    def _questions(self, model: Language, features: Tensor, questions: Sequence[str]) -> tuple[Tree, Branch, list[int]]:
+        """A tree, its trunk which holds the photo, and the place at which each question is answered."""
+        photo = (tree := Tree()).add(torch.cat([model.embed(self._tokens(_TEMPLATE[0])), features]))
+        return tree, photo, [tree.add(self._ask(model, question, ""), photo).places[-1] for question in questions]
+
+    def _yes_over_no(self, logits: Tensor) -> Tensor:
+        yes, no = (int(self._tokens(word, text=True)[0]) for word in (" Yes", " No"))
+        return logits[:, yes] - logits[:, no]
 
     @torch.inference_mode()
-    def _search(
-        self, model: Language, features: Tensor, prompt: str, opening: str, limits: Limits
-    ) -> list[list[Hypothesis]]:
+    def _write(self, model: Language, features: Tensor, prompt: str, opening: str, limits: Limits) -> list[Sentence]:
         if model not in self._prefixes:  # The tokens before the image are the same for every photo.
             before = model.embed(self._tokens(_TEMPLATE[0]))
             model.read(before[None], prefix := Memory(len(before)))
             self._prefixes[model] = prefix
         inputs = torch.cat([features, self._ask(model, prompt, opening).expand(len(features), -1, -1)], 1)
         memory = self._prefixes[model].repeated(len(features), inputs.shape[1] + limits.beam * limits.max_tokens)
-        return search(model, memory, model.read(inputs, memory)[:, -1:], limits)
+        found = search(model, memory, model.read(inputs, memory)[:, -1:], limits)
+        return [self._choose(hypotheses, opening) for hypotheses in found]
 
     def _choose(self, hypotheses: list[Hypothesis], opening: str) -> Sentence:
         best = max(hypotheses, key=lambda each: each.log_p / len(each.tokens) ** self.settings.length_penalty)

@@ -58,15 +58,15 @@ class Vision:
     ) -> Tensor:
         """With a view, a small image is a window of the input. With none, it is the whole photo at a coarser grid.
 
-        After a third of the blocks, the patches are merged into `keep` times as many tokens.
+        After a third of all the blocks, wherever a view stops, the patches are merged into `keep` times as many tokens.
         """
         scaled = _Scaled(adapters, strength)
         tokens = self._embed(2 * images - 1, scaled, view)  # [B, patches, width]
         blocks = self.blocks[: view.depth or None] if view else self.blocks
-        unmerged = len(blocks) // 3 if keep < 1 else len(blocks)
+        unmerged = len(self.blocks) // 3 if keep < 1 else len(blocks)
         for block in blocks[:unmerged]:
             tokens = block(tokens, scaled, None)
-        if keep < 1:
+        if blocks[unmerged:]:
             tokens = torch.stack([_run_merged(blocks[unmerged:], one, scaled, keep) for one in tokens])
         if view and view.depth:
             return F.layer_norm(tokens, tokens.shape[-1:])

@@ -1,0 +1,64 @@
+"""A scene and a reading, put into one sentence."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from raincap.facts import TAGS, WEATHERS, WORDS, Reading, named_in
+from raincap.wording import compose
+
+
+def reading(*holding, strength=2):
+    return Reading({tag: 0.9 if tag in holding else 0.01 for tag in TAGS}, strength)
+
+
+@pytest.mark.parametrize(
+    ("sentence", "read", "caption"),
+    [
+        ("Two cars drive down a street.", reading(), "Two cars drive down a street."),
+        (
+            "Two cars drive down a wet street.",
+            reading("rain", "flood", strength=3),
+            "Two cars drive down a flooded street in heavy rain.",
+        ),
+        ("A man wades through deep water.", reading("flood"), "A man wades through deep floodwater."),
+        ("A bus crosses a flooded road.", reading(), "A bus crosses a wet road."),
+        ("A street light stands by a road.", reading("flood"), "A street light stands by a flooded road."),
+        ("A car waits at an intersection.", reading("flood"), "A car waits at a flooded intersection."),
+        (
+            "A truck drives down a road at night.",
+            reading("fog", strength=3),
+            "A truck drives down a road in thick fog.",
+        ),
+        ("A truck drives down a road.", reading("rain", "night"), "A truck drives down a road in the rain at night."),
+        ("A cow stands in a field.", reading("fog"), "A cow stands in a field on a foggy day."),
+        ("A cow stands in a field.", reading("fog", "night"), "A cow stands in a field on a foggy night."),
+        ("A rainy empty road on a foggy day.", reading(), "An empty road."),
+        ("A man walks in the rain with a dog.", reading("dust"), "A man walks with a dog in a dust storm."),
+        ("A man in a rain coat waits by a bus.", reading(), "A man in a rain coat waits by a bus."),
+        ("Cars drive down a snowy road.", reading("snow"), "Cars drive down a snowy road."),
+        ("Cars drive down a snowy road.", reading("snow", strength=3), "Cars drive down a snowy road in a blizzard."),
+        ("Cars drive down a snowy road.", reading(), "Cars drive down a road."),
+    ],
+)
+def test_the_caption(sentence, read, caption):
+    assert compose(sentence, read)[1] == caption
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(
+    st.sampled_from(["A car drives down a", "Two people stand in a", "An old bus is on a"]),
+    st.sampled_from(["", "wet ", "rainy ", "foggy ", "flooded "]),
+    st.sampled_from(["road", "city street", "garden"]),
+    st.sampled_from(["", " in the rain", " in thick fog", " on a misty day", " at night", " in a dust storm at night"]),
+    st.sampled_from(["none", *WEATHERS]),
+    st.sets(st.sampled_from(["night", "flood"])),
+    st.floats(0, 3),
+)
+def test_a_caption_says_what_was_read_once_and_nothing_else(start, kind, place, ending, weather, flags, strength):
+    scene, caption = compose(f"{start} {kind}{place}{ending}.", reading(weather, *flags, strength=strength))
+    for tag in (*WEATHERS, "night", "flood"):
+        assert len(WORDS[tag].findall(caption)) == (tag in {weather, *flags})
+    assert named_in(scene).isdisjoint(WEATHERS)
+    assert caption.endswith(".") and "  " not in caption
+    assert (scene == caption) == (weather == "none")
