@@ -28,6 +28,7 @@ def reproduce(
 ) -> None:
     """Train every stage of the paper, then write its Table I and a report. Run it again to resume."""
     from raincap.training.recipe import read_recipe
+    from raincap.training.runs import train_all
 
     plan = read_recipe(recipe, changes or (), steps)
     output = output or Path("runs") / Path(recipe).stem
@@ -42,7 +43,7 @@ def reproduce(
     if not (output / pipeline.MODEL).exists() and (taken := [path for path in results if path.exists()]):
         raise UsageError(f"{taken[0]} already exists; choose another --output")
     with shared.run_options(minutes, workers) as options:
-        finished = pipeline.train_all(plan, splits, output, options)
+        finished = train_all(plan, splits, output / pipeline.MODEL, options)
     if not finished:
         shared.say(shared.PAUSED)
     elif shared.is_first_process():

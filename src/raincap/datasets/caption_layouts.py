@@ -72,7 +72,10 @@ def image_folder(caption_file: Path, names: Sequence[str], given: Path | None) -
 
     if folder := next(filter(holds_images, likely), None):
         return folder
-    others = [folder for root in roots for folder in _subfolders(root) if holds_images(folder)]
+    near = [folder for root in roots for folder in _subfolders(root)]
+    others = list(filter(holds_images, near))
+    if given is not None and not others:  # One --images may serve several sets.
+        others = [folder for parent in near for folder in _subfolders(parent) if holds_images(folder)]
     if len(others) > 1:
         raise DataError(f"The images of {caption_file} could be in {name_some(others)}. Name the image folder.")
     return others[0] if others else given or next(filter(Path.is_dir, likely[-len(usual) :]))

@@ -1,47 +1,22 @@
-"""Every stage of a recipe in turn, then the test. Each part resumes where it stopped."""
+"""The test that ends a reproduction, and the files that it writes."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from time import monotonic
 
 from PIL import Image
 
 from raincap.captioner import load
-from raincap.datasets.pairs import RainedOn
 from raincap.datasets.splits import Splits
 from raincap.evaluation import tables
 from raincap.evaluation.comparison import Comparison, compare_methods
 from raincap.evaluation.trial import REFERENCE, Arm, run_trial
 from raincap.reproduction.report import write_report
 from raincap.storage import write_atomically
-from raincap.training import runs
-from raincap.training.loop import RunOptions
 from raincap.training.recipe import Recipe
 from raincap.weather.api import add_rain
-from raincap.weather.presets import find_preset
 
 MODEL = "model"
 RESULTS = ("table.txt", "table.md", "table.json", "report.html")
-
-
-def train_all(recipe: Recipe, splits: Splits, output: Path, options: RunOptions) -> bool:
-    """Train the stages that the recipe has. False if the time ran out first."""
-    model = output / MODEL
-    pairs = RainedOn([item.path for item in splits.train], find_preset(recipe.weather))
-    stages: dict[str, Callable[[RunOptions], bool]] = {
-        "target": partial(runs.train_target, recipe, splits.train, splits.validation, model),
-        "restorer": partial(runs.train_restorer, recipe, pairs, model),
-        "match": partial(runs.train_match, recipe, pairs, model),
-        "source": partial(runs.train_match, recipe, pairs, model, restore=False),
-    }
-    started = monotonic()
-    for name, train in stages.items():
-        minutes = None if options.minutes is None else options.minutes - (monotonic() - started) / 60
-        if getattr(recipe.train, name) and not train(replace(options, minutes=minutes)):
-            return False
-    return True
 
 
 def measure(

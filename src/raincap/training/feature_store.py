@@ -14,6 +14,7 @@ from torch import Tensor
 from raincap.media.images import load_image
 from raincap.models.pixels import to_square
 from raincap.storage import write_atomically
+from raincap.training.sightings import Sighting
 
 if TYPE_CHECKING:
     from raincap.models.attend_tell import AttendTell
@@ -51,6 +52,24 @@ class Shards:
     def __getitem__(self, index: int) -> Tensor:
         with safe_open(self.files[index // self.shard], "pt") as file:
             return file.get_slice("maps")[index % self.shard].float()
+
+
+class SightingStore(Shards):
+    """One tensor for each sighting, in a file named for all that it depends on. Stages and rounds share these."""
+
+    shard = 1
+
+    def __init__(self, folder: Path, sightings: Sequence[Sighting]) -> None:
+        self.sightings, self.photos = sightings, [each.item.path for each in sightings]
+        names = (hashlib.sha256((self.depends_on(each) + each.key()).encode()).hexdigest()[:32] for each in sightings)
+        self.files = [folder / "runs" / "features" / f"{name}.safetensors" for name in names]
+
+    def depends_on(self, sighting: Sighting) -> str:
+        """Beside its pixels."""
+        raise NotImplementedError
+
+    def stacked(self) -> Tensor:
+        return torch.stack([self[index] for index in range(len(self.files))])
 
 
 class FeatureStore(Shards):

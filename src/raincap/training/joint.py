@@ -1,27 +1,28 @@
 """The joint stage: restorer, source encoder and style learn together, on whole photos and through every block."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from PIL import Image
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 
-from raincap.datasets.captions import CaptionedImage
 from raincap.datasets.pairs import pair_of
 from raincap.media.images import load_image, to_float
-from raincap.models.backbone import Backbone, View
+from raincap.models.backbone import Backbone, Prediction, View
 from raincap.models.encoders import NewEncoder
 from raincap.models.pixels import enlarge, to_square
-from raincap.training.losses import agreement_loss, direction_loss, feature_loss, restoration_losses
+from raincap.training.losses import agreement_loss, answer_loss, direction_loss, feature_loss, restoration_losses
 from raincap.training.recipe import JointSchedule
+from raincap.training.sightings import Sighting, Sightings
 from raincap.training.stage import Batch, Losses, Progress, SplitStage
-from raincap.weather.presets import Preset
+from raincap.weather.presets import Preset, find_preset
 
 
 class JointStage(SplitStage):
-    """Matches the clear photo twice over: in its features, and in the words that the decoder would choose."""
+    """In added weather it matches the clear photo, in its features and in the words that the decoder would choose.
+
+    A photo as it came has no clear twin, so it teaches through its captions and questions alone.
+    """
 
     schedule: JointSchedule
 
@@ -30,13 +31,12 @@ class JointStage(SplitStage):
         encoder: NewEncoder,
         style: nn.Module,
         backbone: Backbone,
-        items: Sequence[CaptionedImage],
-        weather: Preset,
+        sightings: Sightings,
         schedule: JointSchedule,
     ) -> None:
-        super().__init__(len(items), schedule)
+        super().__init__(len(sightings.all), schedule, sightings.held_out)
         self.trained = nn.ModuleDict({"match": encoder, "style": style})
-        self.backbone, self.items, self.weather = backbone, items, weather
+        self.backbone, self.sightings = backbone, sightings.all
 
     def rate_of(self, name: str) -> float:
         return self.schedule.restorer_rate if name.startswith("match.restorer.") else 1.0
@@ -47,16 +47,41 @@ class JointStage(SplitStage):
 
     def forward(self, batch: Batch, progress: Progress) -> Losses:
         each = [
-            self._losses(self.items[index], np.random.default_rng(seed), batch["index"].device)
+            self._losses(self.sightings[index], np.random.default_rng(seed), batch["index"].device)
             for index, seed in zip(batch["index"].tolist(), batch["seed"].tolist(), strict=True)
         ]
-        return {name: torch.stack([losses[name] for losses in each]).mean() for name in each[0]}
+        names, nothing = self._names(), torch.zeros((), device=batch["index"].device)
+        return {name: torch.stack([losses.get(name, nothing) for losses in each]).mean() for name in names}
 
-    def _losses(self, item: CaptionedImage, rng: np.random.Generator, device: torch.device) -> Losses:
-        schedule, side = self.schedule, self.backbone.input_size
-        encoder, style = self.trained.get_submodule("match"), self.trained.get_submodule("style")
-        photo, size = load_image(item.path, at_least=side), int(rng.choice(schedule.sizes))
-        truth = {name: images.to(device) for name, images in self._rain_on(photo, size, rng).items()}
+    def _names(self) -> list[str]:
+        """The same for every batch. A photo as it came adds 0 to the losses that need a clear twin."""
+        restoring = [name for name, weight in self.schedule.losses if weight or name == "pixels"]
+        words = ["captions", "clear_captions", *["answers"] * self.backbone.settings.answers]
+        return ["loss", *restoring, "direction", "agreement", "features", *words]
+
+    def _losses(self, sighting: Sighting, rng: np.random.Generator, device: torch.device) -> Losses:
+        photo = load_image(sighting.item.path, at_least=self.backbone.input_size)
+        if sighting.weather:
+            return self._in_added_weather(photo, sighting, find_preset(sighting.weather), rng, device)
+        side, view = self.backbone.input_size, View(keep=float(rng.choice(self.schedule.keep)))
+        source = self.trained.get_submodule("match.source")
+        return self._words(self.backbone.encode(to_square(photo, side).to(device), source, view), sighting)[0]
+
+    def _words(self, features: Tensor, sighting: Sighting) -> tuple[Losses, Prediction]:
+        asked = sighting.labels.questions if self.backbone.settings.answers else ()
+        style = self.trained.get_submodule("style")
+        said = self.backbone.predict(features[0], sighting.captions, style, [each.question for each in asked])
+        captions = F.cross_entropy(said.logits, said.tokens)
+        answers = answer_loss(said.answers, [each.answer for each in asked])
+        total = self.schedule.captions * captions + self.schedule.questions * answers
+        return {"loss": total, "captions": captions, "answers": answers}, said
+
+    def _in_added_weather(
+        self, photo: Image.Image, sighting: Sighting, weather: Preset, rng: np.random.Generator, device: torch.device
+    ) -> Losses:
+        schedule, side, encoder = self.schedule, self.backbone.input_size, self.trained.get_submodule("match")
+        size = int(rng.choice(schedule.sizes))
+        truth = {name: images.to(device) for name, images in _rain_on(photo, size, weather, rng).items()}
         # An enlarged photo has no fine detail, and would teach the restorer to blur.
         with torch.set_grad_enabled(torch.is_grad_enabled() and size <= min(photo.size)):
             estimate = encoder.get_submodule("restorer")(truth["rainy"])  # Eq. 9
@@ -67,21 +92,22 @@ class JointStage(SplitStage):
         source = self.backbone.encode(restored, encoder.get_submodule("source"), view)  # Eq. 10
         with torch.no_grad():
             target = self.backbone.encode_clear(to_square(photo, side).to(device))
-        logits, tokens = self.backbone.predict(source[0], item.captions, style)
+        words, said = self._words(source, sighting)
         learns_clear = self.training and rng.random() < schedule.clear
         with torch.set_grad_enabled(learns_clear):
-            clear_logits, _ = self.backbone.predict(target[0], item.captions, style)
+            clear, said_of_clear = self._words(target, sighting)
         terms = {
             "direction": direction_loss(source, target),
-            "agreement": agreement_loss(logits, clear_logits),
-            "captions": F.cross_entropy(logits, tokens),
+            "agreement": agreement_loss(said.logits, said_of_clear.logits),
         }
-        clear = F.cross_entropy(clear_logits, tokens)
         total = losses["loss"] + sum(getattr(schedule, name) * term for name, term in terms.items())
-        total = total + learns_clear * schedule.captions * clear
-        return losses | terms | {"clear_captions": clear, "features": feature_loss(source, target), "loss": total}
+        total = total + words["loss"] + learns_clear * clear["loss"]
+        others = {"clear_captions": clear["captions"], "features": feature_loss(source, target), "loss": total}
+        return losses | words | terms | others
 
-    def _rain_on(self, photo: Image.Image, size: int, rng: np.random.Generator) -> Batch:
-        clean = to_float(photo.resize((size, size), Image.Resampling.BICUBIC))
-        arrays = pair_of(clean, self.weather, rng)
-        return {name: torch.from_numpy(array).permute(2, 0, 1)[None] for name, array in arrays.items()}
+
+def _rain_on(photo: Image.Image, size: int, weather: Preset, rng: np.random.Generator) -> Batch:
+    clean = to_float(photo.resize((size, size), Image.Resampling.BICUBIC))
+    return {
+        name: torch.from_numpy(array).permute(2, 0, 1)[None] for name, array in pair_of(clean, weather, rng).items()
+    }

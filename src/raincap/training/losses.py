@@ -1,7 +1,9 @@
 """The paper's two losses, and the ones that the default recipe adds."""
 
+from collections.abc import Sequence
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from raincap.models.filters import gaussian
@@ -34,6 +36,16 @@ def agreement_loss(logits: Tensor, clear_logits: Tensor) -> Tensor:
     """KL(clear ‖ rainy) between the decoder's next-token distributions [T, V], as a mean over tokens."""
     clear = clear_logits.detach().float().log_softmax(-1)
     return F.kl_div(logits.float().log_softmax(-1), clear, reduction="batchmean", log_target=True)
+
+
+def answer_loss(log_odds: Tensor, answers: Sequence[bool]) -> Tensor:
+    """The mean cross-entropy of yes-or-no answers. 0 if there are none."""
+    truth = log_odds.new_tensor(answers)
+    return F.binary_cross_entropy_with_logits(log_odds, truth, reduction="sum") / max(1, len(answers))
+
+
+def squared_weights(network: nn.Module) -> Tensor:
+    return torch.stack([each.square().sum() for each in network.parameters() if each.ndim > 1]).sum()
 
 
 def structure_loss(restored: Tensor, clean: Tensor) -> Tensor:

@@ -87,15 +87,49 @@ class MatchSchedule(PairSchedule):
     start_from: str | None = None  # a model, by name or folder, whose source encoder is the starting point
 
 
-class StyleSchedule(Schedule):
-    """Tunes the decoder on captioned photos, each seen once through `matched` in weather of its own."""
+class Part(Settings):
+    """Some of a captioned set's photos, and how they are shown."""
 
+    where: dict[str, str | bool | int] = Field(default_factory=dict)  # those whose metadata has these values
+    photos: PositiveInt | None = None  # at most so many of them, drawn at random
+    side: int | None = Field(default=None, ge=16)  # Their longer side is resized to this.
+    weather: Weather | None = None  # a preset to add. With none, they are shown as they came.
+    speed: Speed = "balanced"
+    encode: bool = True  # For the reader: without, they are far cheaper, and teach only the weather and night.
+
+
+class MixSchedule(Schedule):
+    # The photos to learn from. Each part is validated on a seventh as many, up to `validation_photos`.
+    mix: tuple[Part, ...] = ()
+
+
+class GateSchedule(MixSchedule):
+    """Learns to restore where a photo's added weather is undone by restoring, and nowhere else."""
+
+    mix: tuple[Part, ...] = Field(default=(Part(), Part(weather="mixed")), min_length=1)
+    penalty: NonNegativeFloat = 1e-3  # on the squares of the weights
+
+
+class ReaderSchedule(MixSchedule):
+    mix: tuple[Part, ...] = Field(default=(Part(),), min_length=1)
+    # On the squares of the weights that read the look, and of those that read the features.
+    look_penalty: NonNegativeFloat = 0.3
+    penalty: NonNegativeFloat = 3e-3
+    balance: float = Field(default=0.35, ge=0, le=1)  # A rare flag weighs its odds against, to this power.
+
+
+class StyleSchedule(MixSchedule):
+    """Tunes the decoder on `matched`'s features of captioned photos, which are computed once."""
+
+    start_from: str | None = None  # a model, by name or folder, whose style is the starting point
+    questions: NonNegativeFloat = 0.5  # the weight of the yes-or-no questions, if `backbone.answers` is set
+    # These two are for a schedule with no mix.
     # Photos are encoded at each of these speeds in turn, so that one decoder serves them all.
     speeds: tuple[Speed, ...] = Field(default=("fast",), min_length=1)
     clear: float = Field(default=0.3, ge=0, le=1)  # the share of the photos that get no weather
 
 
-class JointSchedule(Schedule):
+class JointSchedule(MixSchedule):
     """Goes on from a model's `matched` and style, on captioned photos."""
 
     start_from: str = "default"  # a model, by name or folder. Its adapters may be of other ranks, or fewer.
@@ -106,6 +140,7 @@ class JointSchedule(Schedule):
     # The weights of the other losses: on the features, on the clear photo's choice of words, and on the captions.
     direction: NonNegativeFloat = 1.0
     agreement: NonNegativeFloat = 1.0
+    questions: NonNegativeFloat = 0.5  # if `backbone.answers` is set
     captions: NonNegativeFloat = 1.0
     clear: float = Field(default=0.3, ge=0, le=1)  # This share of the photos also teach the style their clear features.
     restorer_rate: NonNegativeFloat = 1.0  # the restorer's learning rate, as a share of the adapters'
@@ -138,12 +173,16 @@ class Evaluation(Settings):
 
 
 class Stages(Settings):
+    """In the order in which they are trained."""
+
     target: TargetSchedule | None = None
     restorer: RestorerSchedule | None = None
-    source: MatchSchedule | None = None
     match: MatchSchedule | None = None
-    style: StyleSchedule | None = None
+    source: MatchSchedule | None = None
     joint: JointSchedule | None = None
+    gate: GateSchedule | None = None
+    style: StyleSchedule | None = None
+    reader: ReaderSchedule | None = None
 
 
 class Recipe(ModelSettings):
@@ -151,6 +190,7 @@ class Recipe(ModelSettings):
     seed: NonNegativeInt = 0
     weather: Weather = "paper"
     store_as: Literal["float32", "float16"] = "float32"
+    start_from: str | None = None  # a model, by name or folder, that gives the stages which this recipe lacks
     train: Stages
     evaluate: Evaluation = Evaluation()
 

@@ -1,26 +1,52 @@
 """Training one stage of a model folder: what it starts from, and what learns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from time import monotonic
 
 import torch
+from torch import nn
 
-from raincap.datasets.captions import CaptionedImage
-from raincap.datasets.pairs import Pairs
+from raincap.datasets.labels import read_labels
+from raincap.datasets.pairs import Pairs, RainedOn
+from raincap.datasets.splits import Splits
 from raincap.errors import TrainingError
 from raincap.models.adapters import carry_over
 from raincap.models.backbone import load_backbone
 from raincap.models.encoders import NewEncoder
 from raincap.models.folder import ModelFolder, StageName, fingerprint
 from raincap.models.restorer import build_restorer
+from raincap.training.gating import Clues, GateStage
 from raincap.training.job import Job, digest
 from raincap.training.joint import JointStage
 from raincap.training.loop import RunOptions
 from raincap.training.matching import MatchStage
+from raincap.training.reading import Looks, ReaderStage
 from raincap.training.recipe import Recipe
 from raincap.training.restoring import RestorerStage
-from raincap.training.styling import SeenInWeather, StyleStage
+from raincap.training.sightings import Sighting, Sightings
+from raincap.training.styling import SceneFeatures, StyleStage, each_once
 from raincap.weather.presets import find_preset
+
+
+def train_all(recipe: Recipe, splits: Splits, output: Path, options: RunOptions) -> bool:
+    """Train each stage that the recipe has, in turn. False if the time ran out first."""
+    started = monotonic()
+    for name in (name for name, section in recipe.train if section):
+        minutes = None if options.minutes is None else options.minutes - (monotonic() - started) / 60
+        if not train_stage(name, recipe, splits, output, replace(options, minutes=minutes)):
+            return False
+    return True
+
+
+def train_stage(name: str, recipe: Recipe, splits: Splits, output: Path, options: RunOptions) -> bool:
+    """Train one stage on a captioned set. The stages that need no captions make rain on its training photos."""
+    if name in FROM_PAIRS:
+        pairs = RainedOn([item.path for item in splits.train], find_preset(recipe.weather))
+        return FROM_PAIRS[name](recipe, pairs, output, options)
+    return _FROM_CAPTIONS[name](recipe, splits, output, options)
 
 
 def train_restorer(recipe: Recipe, pairs: Pairs, output: Path, options: RunOptions) -> bool:
@@ -52,13 +78,7 @@ def train_match(recipe: Recipe, pairs: Pairs, output: Path, options: RunOptions,
     return finished
 
 
-def train_target(
-    recipe: Recipe,
-    training: Sequence[CaptionedImage],
-    validation: Sequence[CaptionedImage],
-    output: Path,
-    options: RunOptions,
-) -> bool:
+def train_target(recipe: Recipe, splits: Splits, output: Path, options: RunOptions) -> bool:
     """Train the attend-and-tell decoder on clean photos, then tune the encoder with it."""
     from raincap.models.attend_tell import AttendTell
     from raincap.models.vocabulary import Vocabulary
@@ -69,7 +89,7 @@ def train_target(
     if settings.kind != "attend-tell":
         raise TrainingError(f"{settings.name} is trained already. Only an attend-tell backbone has a target stage.")
     job = Job("target", recipe, output, options)
-    training = training[: job.schedule.photos]
+    training, validation = splits.train[: job.schedule.photos], splits.validation
     vocabulary = Vocabulary.of((caption for item in training for caption in item.captions), settings.min_count)
     backbone = AttendTell(settings, vocabulary).to(job.accelerator.device)
     stage = DecoderStage(backbone, training, validation, job.schedule)
@@ -86,22 +106,67 @@ def train_target(
     return finished
 
 
-def train_style(recipe: Recipe, items: Sequence[CaptionedImage], output: Path, options: RunOptions) -> bool:
-    """Teach the decoder the manner of these captions, from the features that the folder's `matched` gives."""
-    job = Job("style", recipe, output, options)
-    store = SeenInWeather(job.folder, [item.path for item in items], job.schedule, recipe.weather, recipe.seed)
+def train_gate(recipe: Recipe, splits: Splits, output: Path, options: RunOptions) -> bool:
+    """Learn which photos the folder's restorers help."""
+    job = Job("gate", recipe, output, options)
+    sightings = Sightings.mixed(splits, job.schedule, recipe.seed)
+    store = Clues(job.folder, sightings.all)
     if not store.fill(job.accelerator, job.deadline, options.on_cache):
         return False
-    backbone = load_backbone(job.folder, job.schedule.speeds[0])
     torch.manual_seed(recipe.seed)
-    stage = StyleStage(backbone, [item.captions for item in items], store, job.schedule)
-    builds_on = [store.identity, digest([item.captions for item in items]), repr(recipe.backbone)]
-    finished = job.run("style", stage, [item.path for item in items], builds_on)
+    stage = GateStage(store.stacked(), sightings.held_out, job.schedule)
+    finished = job.run("gate", stage, store.photos, [digest([file.name for file in store.files])])
     job.save(stage.trained)
     return finished
 
 
-def train_joint(recipe: Recipe, items: Sequence[CaptionedImage], output: Path, options: RunOptions) -> bool:
+def train_style(recipe: Recipe, splits: Splits, output: Path, options: RunOptions) -> bool:
+    """Teach the decoder the manner of these captions, from the features that the folder's `matched` gives."""
+    job = Job("style", recipe, output, options, goes_on=recipe.train.joint is not None)
+    schedule = job.schedule
+    if schedule.mix:
+        sightings = Sightings.mixed(splits, schedule, recipe.seed)
+    else:
+        sightings = each_once([*splits.train, *splits.validation], schedule, recipe.weather, recipe.seed)
+    store = SceneFeatures(job.folder, sightings.all)
+    if not store.fill(job.accelerator, job.deadline, options.on_cache):
+        return False
+    backbone = load_backbone(job.folder, sightings.all[0].speed, styled=False)
+    torch.manual_seed(recipe.seed)
+    style = backbone.new_style()
+    if recipe.train.joint and job.folder.has("style"):
+        job.folder.load_into(style, "style")
+    elif start := schedule.start_from or recipe.start_from:
+        carry_over(load_backbone(ModelFolder.find(start)).style or nn.Module(), style)
+    seen = repr((store.match, schedule.speeds, schedule.clear, recipe.weather, recipe.seed)) + store.gate
+    builds_on = [seen, digest([each.captions for each in sightings.all]), repr(recipe.backbone)]
+    finished = job.run("style", StyleStage(backbone, style, sightings, store, schedule), store.photos, builds_on)
+    job.save(style)
+    return finished
+
+
+def train_reader(recipe: Recipe, splits: Splits, output: Path, options: RunOptions) -> bool:
+    """Learn the weather and the tags from the photos' labels."""
+    job = Job("reader", recipe, output, options)
+    sightings = Sightings.mixed(splits, job.schedule, recipe.seed)
+    looks = Looks(job.folder, sightings.all)
+    scenes = SceneFeatures(job.folder, [each for each in sightings.all if each.encoded])
+    if not scenes.files:
+        raise TrainingError("The reader needs a part of its mix that is encoded.")
+    if not all(store.fill(job.accelerator, job.deadline, options.on_cache) for store in (looks, scenes)):
+        return False
+    if (size := scenes[0].shape[1]) != recipe.reader.feature_size:
+        raise TrainingError(f"This backbone's features have {size} values. Set reader.feature_size to that.")
+    torch.manual_seed(recipe.seed)
+    stage = ReaderStage(sightings, looks.stacked(), scenes.stacked(), job.schedule)
+    builds_on = [digest([file.name for file in looks.files + scenes.files]), digest(stage.truth.tolist())]
+    finished = job.run("reader", stage, looks.photos, builds_on)
+    stage.calibrate()
+    job.save(stage.trained)
+    return finished
+
+
+def train_joint(recipe: Recipe, splits: Splits, output: Path, options: RunOptions) -> bool:
     """Train another model's `matched` and style on together, into `output`. Its other stages come along."""
     section = recipe.train.joint
     if section and ModelFolder.find(section.start_from).path.resolve() == output.resolve():
@@ -122,11 +187,18 @@ def train_joint(recipe: Recipe, items: Sequence[CaptionedImage], output: Path, o
         carry_over(stored.source, weights.source, earlier.settings.strength)
         return stored
 
-    builds_on = [backbone.encoder_id, fingerprint(inherit(encoder, "match")), digest([item.captions for item in items])]
+    if job.schedule.mix:
+        sightings = Sightings.mixed(splits, job.schedule, recipe.seed)
+    else:
+        items = [*splits.train, *splits.validation]
+        rained_on = [Sighting(*each, recipe.weather) for each in zip(items, read_labels(items), strict=True)]
+        sightings = Sightings.in_order(rained_on, job.schedule)
+    captions = digest([each.captions for each in sightings.all])
+    builds_on = [backbone.encoder_id, fingerprint(inherit(encoder, "match")), captions]
     if start.has("style"):
         carry_over(earlier.get_submodule("style"), style)
-    stage = JointStage(encoder, style, backbone, items, find_preset(recipe.weather), job.schedule)
-    finished = job.run("joint", stage, [item.path for item in items], builds_on)
+    stage = JointStage(encoder, style, backbone, sightings, job.schedule)
+    finished = job.run("joint", stage, [each.item.path for each in sightings.all], builds_on)
     job.save(encoder)
     job.save(style, "style")
     if start.has("restorer") and not job.folder.has("restorer"):
@@ -135,4 +207,21 @@ def train_joint(recipe: Recipe, items: Sequence[CaptionedImage], output: Path, o
     if start.has("source") and not job.folder.has("source"):
         inherit(source := NewEncoder(None, backbone.new_source()), "source")
         job.save(source, "source", start.manifest.stages["source"])
+    for stage in ("gate", "reader"):  # They still work, but are better trained again for the new weights.
+        if start.has(stage) and not job.folder.has(stage) and not getattr(recipe.train, stage):
+            job.take(start, stage)
     return finished
+
+
+FROM_PAIRS: dict[str, Callable[[Recipe, Pairs, Path, RunOptions], bool]] = {
+    "restorer": train_restorer,
+    "match": train_match,
+    "source": partial(train_match, restore=False),
+}
+_FROM_CAPTIONS = {
+    "target": train_target,
+    "joint": train_joint,
+    "gate": train_gate,
+    "style": train_style,
+    "reader": train_reader,
+}

@@ -41,14 +41,12 @@ class Stage(nn.Module):
 
 
 class SplitStage(Stage):
-    """Holds out its last photos for validation: at most one in five, and at least one."""
+    """Holds out its last photos for validation."""
 
-    def __init__(self, photos: int, schedule: Schedule) -> None:
+    def __init__(self, photos: int, schedule: Schedule, held_out: int | None = None) -> None:
         super().__init__()
-        if photos < 2:
-            raise TrainingError("Training needs at least two photos: one to learn from and one to validate on.")
         self.schedule = schedule
-        self.held_out = max(1, min(schedule.validation_photos, photos // 5))
+        self.held_out = held_out or held_out_of(photos, schedule)
         self.rest = photos - self.held_out
 
     def count(self, validation: bool) -> int:
@@ -57,3 +55,10 @@ class SplitStage(Stage):
     def place(self, index: int, validation: bool) -> int:
         """An example's place among all the photos."""
         return self.rest + index if validation else index
+
+
+def held_out_of(photos: int, schedule: Schedule) -> int:
+    """At most one in five, and at least one."""
+    if photos < 2:
+        raise TrainingError("Training needs at least two photos: one to learn from and one to validate on.")
+    return max(1, min(schedule.validation_photos, photos // 5))

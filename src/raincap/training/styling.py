@@ -1,68 +1,89 @@
-"""The style stage: the decoder learns to write one plain sentence, and to ignore what restoring leaves behind."""
+"""The style stage: the decoder learns to write one plain sentence about the scene, and to answer yes or no."""
 
-import hashlib
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional as F
 
-from raincap.media.images import load_image
+from raincap.datasets.captions import CaptionedImage
+from raincap.datasets.labels import read_labels
 from raincap.models.backbone import Backbone, load_backbone
-from raincap.models.encoders import Encoder, require_method
+from raincap.models.encoders import Encoder, Prepared, require_method
 from raincap.models.folder import ModelFolder
-from raincap.training.feature_store import Shards
+from raincap.models.pixels import to_square
+from raincap.training.feature_store import SightingStore
+from raincap.training.losses import answer_loss
 from raincap.training.recipe import StyleSchedule
+from raincap.training.sightings import Sighting, Sightings
 from raincap.training.stage import Batch, Losses, Progress, SplitStage
-from raincap.weather.api import add_rain
 
 
-class SeenInWeather(Shards):
-    """`matched`'s features [L, D] of each photo, in one draw of the weather."""
+class SceneFeatures(SightingStore):
+    """`matched`'s features [L, D]. A model with a gate restores only the photos that had weather added."""
 
-    shard = 16
-
-    def __init__(
-        self, folder: ModelFolder, photos: Sequence[Path], schedule: StyleSchedule, weather: str, seed: int
-    ) -> None:
+    def __init__(self, folder: ModelFolder, sightings: Sequence[Sighting]) -> None:
         require_method(folder, "matched")
-        weights = hashlib.sha256(folder.weights_file("match").read_bytes()).hexdigest()
-        identity = repr((weights, schedule.speeds, schedule.clear, weather, seed))
-        super().__init__(folder.path / "runs" / "features", identity, photos)
-        self.folder, self.schedule, self.weather, self.seed = folder, schedule, weather, seed
+        self.folder, self.gate, self.match = folder, folder.digest("gate"), folder.digest("match")
+        self.backbones = {speed: load_backbone(folder, speed) for speed in {each.speed for each in sightings}}
         self.encoders: dict[str, Encoder] = {}
+        super().__init__(folder.path, sightings)
+
+    def depends_on(self, sighting: Sighting) -> str:
+        backbone = self.backbones[sighting.speed]
+        restoring = None if self._as_it_came(sighting) else (self.gate, self.folder.manifest.clear_below)
+        return repr((self.match, backbone.encoder_id, backbone.source_id, backbone.quick_size, restoring))
 
     def compute(self, number: int, device: torch.device) -> Tensor:
-        features = []
-        for index, path in enumerate(self.groups[number], number * self.shard):
-            speed = self.schedule.speeds[index % len(self.schedule.speeds)]
-            if speed not in self.encoders:
-                self.encoders[speed] = Encoder(
-                    self.folder, load_backbone(self.folder, speed).to(device), "matched", device
-                )
-            photo = load_image(path)
-            if np.random.default_rng([self.seed, index]).random() >= self.schedule.clear:
-                photo = add_rain(photo, weather=self.weather, seed=self.seed)
-            features.append(self.encoders[speed].encode(self.encoders[speed].prepare(photo)))
-        return torch.cat(features)
+        sighting = self.sightings[number]
+        if sighting.speed not in self.encoders:
+            backbone = self.backbones[sighting.speed].to(device)
+            self.encoders[sighting.speed] = Encoder(self.folder, backbone, "matched", device)
+        encoder, photo = self.encoders[sighting.speed], sighting.shown()
+        if self._as_it_came(sighting):
+            return encoder.encode(Prepared(to_square(photo, encoder.backbone.quick_size), adapted=True))
+        return encoder.encode(encoder.prepare(photo))
+
+    def _as_it_came(self, sighting: Sighting) -> bool:
+        return bool(self.gate) and sighting.weather is None
+
+
+def each_once(items: Sequence[CaptionedImage], schedule: StyleSchedule, weather: str, seed: int) -> Sightings:
+    """For a schedule with no mix: every photo, at each of the speeds in turn, and most of them in weather."""
+    sightings = []
+    for index, (item, labels) in enumerate(zip(items, read_labels(items), strict=True)):
+        clear = np.random.default_rng([seed, index]).random() < schedule.clear
+        speed = schedule.speeds[index % len(schedule.speeds)]
+        sightings.append(Sighting(item, labels, None if clear else weather, seed, speed=speed))
+    return Sightings.in_order(sightings, schedule)
 
 
 class StyleStage(SplitStage):
+    schedule: StyleSchedule
+
     def __init__(
-        self, backbone: Backbone, captions: Sequence[Sequence[str]], store: Shards, schedule: StyleSchedule
+        self, backbone: Backbone, style: nn.Module, sightings: Sightings, store: SceneFeatures, schedule: StyleSchedule
     ) -> None:
-        super().__init__(len(captions), schedule)
-        self.backbone, self.captions, self.store = backbone, captions, store
-        self.trained = backbone.new_style()
+        super().__init__(len(sightings.all), schedule, sightings.held_out)
+        self.backbone, self.trained, self.sightings, self.store = backbone, style, sightings.all, store
 
     def example(self, index: int, validation: bool, rng: np.random.Generator) -> Batch:
         index = self.place(index, validation)
         return {"features": self.store[index], "index": torch.tensor(index)}
 
     def forward(self, batch: Batch, progress: Progress) -> Losses:
-        losses = [
-            self.backbone.caption_loss(features, self.captions[index], self.trained)
+        each = [
+            self._losses(features, self.sightings[index])
             for features, index in zip(batch["features"], batch["index"].tolist(), strict=True)
         ]
-        return {"loss": torch.stack(losses).mean()}
+        return {name: torch.stack([losses[name] for losses in each]).mean() for name in each[0]}
+
+    def _losses(self, features: Tensor, sighting: Sighting) -> Losses:
+        asked = sighting.labels.questions if self.backbone.settings.answers else ()
+        said = self.backbone.predict(features, sighting.captions, self.trained, [each.question for each in asked])
+        captions = F.cross_entropy(said.logits, said.tokens)
+        if not self.backbone.settings.answers:
+            return {"loss": captions}
+        answers = answer_loss(said.answers, [each.answer for each in asked])
+        return {"loss": captions + self.schedule.questions * answers, "captions": captions, "answers": answers}
