@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from raincap.errors import DataError
+from raincap.evaluation.facts import check_facts
 from raincap.evaluation.groups import group_by
 from raincap.evaluation.metrics import Scorer, Scores
 from raincap.evaluation.results import Comparison, Figures, Group, Row, Tracking
@@ -20,7 +21,7 @@ def compare_methods(
     """`by` names metadata fields to give figures for. With `twins`, the reference arm's captions are the truth."""
     if not trial.items:
         raise DataError(f"No photo could be read. The first: {trial.errors[0]}")
-    truth = [(text,) for text in trial.captions[REFERENCE]] if twins else [item.captions for item in trial.items]
+    truth = [(text,) for text in trial.captions[REFERENCE]] if twins else trial.references
     scorer = Scorer(truth)
     scores = {arm: scorer.score(captions, meteor=meteor) for arm, captions in trial.captions.items()}
     distances = {arm: np.array(values) for arm, values in trial.distances.items()}
@@ -79,6 +80,8 @@ def _row(figures: Figures, arm: Arm, trial: Trial, scores: Scores) -> Row:
         visibility=[result.visibility for result in results],
         blank=[result.blank for result in results],
     )
+    if results and not arm.rain:
+        row.facts = check_facts(trial.labels, results, trial.answers.get(arm, ()))
     if row.cider and results and None not in row.confidence:
         row.tracking = track(np.array(row.confidence), np.array(row.cider))
     return row

@@ -15,6 +15,11 @@ class Tracking(BaseModel):
     most_confident: Estimate
 
 
+class Fact(BaseModel):
+    share: Estimate
+    count: int  # of the photos or questions that it is a share of
+
+
 class Figures(BaseModel):
     """One method on some photos, in one weather or none."""
 
@@ -39,6 +44,7 @@ class Row(Figures):
     """Figures on all the photos, and lists with an entry for each."""
 
     tracking: Tracking | None = None
+    facts: dict[str, Fact] = {}  # on photos as given, where the set has labels
     captions: list[str]
     cider: list[float] = []  # empty on a set too small for CIDEr
     confidence: list[float | None] = []

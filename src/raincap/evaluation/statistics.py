@@ -60,6 +60,18 @@ def ratio_interval(numerator: ArrayLike, denominator: ArrayLike) -> Estimate:
     return Estimate(float(top / bottom), *percentile_interval(tops[defined] / bottoms[defined]))
 
 
+def balanced_interval(truth: ArrayLike, said: ArrayLike) -> Estimate | None:
+    """Balanced accuracy: the mean of the accuracies on the true cases and the false. None if it lacks either."""
+    holds, right = np.asarray(truth, bool), np.asarray(truth, bool) == np.asarray(said, bool)
+    if holds.all() or not holds.any():
+        return None
+    table = _paired(right & holds, holds, right & ~holds, ~holds)
+    means = np.vstack([table.mean(0), resampled_means(table)])
+    means = means[(means[:, 1::2] > 0).all(1)]
+    value, *samples = (means[:, ::2] / means[:, 1::2]).mean(1)
+    return Estimate(float(value), *percentile_interval(np.array(samples)))
+
+
 def won_back(method: ArrayLike, plain_rain: ArrayLike, plain_clear: ArrayLike) -> Estimate | None:
     """(method − plain in rain) / (plain on clear − plain in rain), or None if rain cost nothing."""
     ours, rain, clear = _paired(method, plain_rain, plain_clear).T

@@ -63,6 +63,15 @@ def tracking_table(comparison: Comparison) -> Table:
     return without_empty_columns(table)
 
 
+def facts_table(comparison: Comparison) -> Table:
+    rows = [row for row in comparison.rows if row.facts]
+    table = [["Fact", "Count", *(labels(row, comparison)[0] for row in rows)]]
+    for name, count in {name: fact.count for row in rows for name, fact in row.facts.items()}.items():
+        shares = [row.facts[name].share if name in row.facts else None for row in rows]
+        table.append([name, f"{count:,}", *(_with_interval(share, ".0%") for share in shares)])
+    return without_empty_columns(table)
+
+
 def fidelity_table(comparison: Comparison) -> Table:
     table = [["Photos", "PSNR (dB)", "SSIM", "PSNR of luma (dB)", "SSIM of luma"]]
     for name, each in comparison.fidelity.items():
@@ -73,7 +82,7 @@ def fidelity_table(comparison: Comparison) -> Table:
 
 def all_tables(comparison: Comparison) -> list[Table]:
     """Those that have something to show."""
-    first = [score_table(comparison), gain_table(comparison), fidelity_table(comparison)]
+    first = [score_table(comparison), gain_table(comparison), facts_table(comparison), fidelity_table(comparison)]
     return [table for table in (*first, *group_tables(comparison), tracking_table(comparison)) if table]
 
 

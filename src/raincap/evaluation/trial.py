@@ -1,17 +1,22 @@
 """Captioning a set of photos with each method, clear and in rain."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from pathlib import Path
 
+import torch
 from PIL import Image
 
 from raincap.captioner import Caption, Captioner
 from raincap.datasets.captions import CaptionedImage
+from raincap.datasets.labels import Labels, read_labels
 from raincap.errors import ImageError
 from raincap.evaluation.cache import Cache
 from raincap.evaluation.conditions import AddRain, Condition
 from raincap.media.images import load_image
+from raincap.models.encoders import Prepared
+from raincap.models.sentences import Request
 
 _BATCH = 32  # photos
 _FEATURES_HELD = 512  # With many arms, a batch has fewer photos.
@@ -36,13 +41,20 @@ class Trial:
     distances: dict[Arm, list[float]] = field(default_factory=dict)  # Eq. 11, to the reference's features
     errors: list[ImageError] = field(default_factory=list)  # of the photos left out
     results: dict[Arm, list[Caption]] = field(default_factory=dict)  # `captions`, with how far to trust each
+    labels: list[Labels] = field(default_factory=list)
+    answers: dict[Arm, list[list[float]]] = field(default_factory=dict)  # the chance of "yes" to each labelled question
+    scores_scenes: bool = False  # Added weather is not in a photo's captions, so it is left out of what is scored.
+
+    @property
+    def references(self) -> list[tuple[str, ...]]:
+        scenes = [labels.scene for labels in self.labels] if self.scores_scenes else []
+        return [scene or item.captions for item, scene in zip_longest(self.items, scenes)]
 
 
 @dataclass(frozen=True)
 class _Encoded:
     key: str
-    visibility: float | None
-    blank: bool
+    photo: Prepared  # without its pixels, which a batch has no room for
 
 
 def plan_arms(methods: Sequence[str], *, rain: bool, conditions: Sequence[Condition | None] = (None,)) -> list[Arm]:
@@ -63,7 +75,8 @@ def run_trial(
     advance: Callable[[], None] = lambda: None,
 ) -> Trial:
     """Every method sees the same rain on the same photo. Arms with conditions need an `add_rain` for each."""
-    cache, trial = Cache(captioner.backbone, cache_folder, captioner.speed), Trial()
+    cache, trial = Cache(captioner.backbone, cache_folder, captioner.speed), Trial(scores_scenes=bool(add_rain))
+    labels_of = dict(zip(items, read_labels(items), strict=True))
     encoders = {arm: captioner.encoder(arm.method) for arm in arms}
     rains: dict[Condition | None, AddRain] = {}
     if add_rain:
@@ -74,7 +87,7 @@ def run_trial(
         for arm, encoder in encoders.items():
             if (arm.rain, arm.condition) == (rain, condition):
                 prepared = encoder.prepare(photo)
-                encoded[arm] = _Encoded(cache.encode(encoder, prepared), prepared.visibility, prepared.blank)
+                encoded[arm] = _Encoded(cache.encode(encoder, prepared), replace(prepared, pixels=torch.empty(0)))
         return encoded
 
     def encode_arms(path: Path) -> dict[Arm, _Encoded]:
@@ -96,18 +109,26 @@ def run_trial(
                 trial.errors.append(error)
             else:
                 trial.items.append(item)
+                trial.labels.append(labels_of[item])
             advance()
         for arm in arms if batch else ():
-            _record(trial, arm, batch, cache)
+            _record(trial, arm, batch, cache, captioner)
         cache.end_batch()
     return trial
 
 
-def _record(trial: Trial, arm: Arm, batch: Sequence[Mapping[Arm, _Encoded]], cache: Cache) -> None:
+def _record(
+    trial: Trial, arm: Arm, batch: Sequence[Mapping[Arm, _Encoded]], cache: Cache, captioner: Captioner
+) -> None:
     ours, targets = (cache.features([photo[each].key for photo in batch]) for each in (arm, REFERENCE))
     trial.distances.setdefault(arm, []).extend((ours - targets).abs().mean((1, 2)).tolist())
-    photos = [photo[arm] for photo in batch]
-    sentences = iter(cache.sentences([photo.key for photo in photos if not photo.blank]))
-    results = [Caption.of(None if photo.blank else next(sentences), arm.method, photo.visibility) for photo in photos]
-    trial.results.setdefault(arm, []).extend(results)
-    trial.captions.setdefault(arm, []).extend(result.text for result in results)
+    sentences = iter(cache.sentences([each[arm].key for each in batch if not each[arm].photo.blank]))
+    for each, features, labels in zip(batch, ours, trial.labels[-len(batch) :], strict=True):
+        photo = each[arm].photo
+        result = captioner.result(None if photo.blank else next(sentences), photo, features, Request(), arm.method)
+        trial.results.setdefault(arm, []).append(result)
+        trial.captions.setdefault(arm, []).append(result.scene if trial.scores_scenes else result.text)
+        if not trial.scores_scenes and captioner.backbone.takes_prompts:
+            requests = [Request(f"{asked.question} Answer yes or no.") for asked in labels.questions]
+            answers = captioner.answer(photo, features, requests, arm.method)
+            trial.answers.setdefault(arm, []).append([answer.probability or 0.0 for answer in answers])

@@ -1,0 +1,192 @@
+"""A model trained by one command on labelled photos: its gate, its answers and its weather reader."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from conftest import draw_scene, run_in_process
+from PIL import Image
+from transformers import Dinov2Config, Dinov2Model
+
+import raincap
+from raincap.facts import TAGS, WEATHERS
+from raincap.models.dino import Dino
+from raincap.models.folder import ModelFolder
+
+
+def labelled(number):
+    """Red shapes are in fog, and blue ones at night. A ball counts as a person."""
+    photo, (caption, *_) = draw_scene(number)
+    red, blue, ball = ("red" in caption), ("blue" in caption), ("ball" in caption)
+    row = {"file_name": f"{number}.png", "text": "cat sits here.", "split": "train" if number < 40 else "validation"}
+    row |= {"weather": "fog" if red else "none", "strength": 3 * red, "night": blue, "flood": False}
+    questions = [{"question": "dog?", "answer": "yes"}, {"question": "cat?", "answer": "no"}]
+    return photo, row | {"person": ball, "vehicle": not ball, "questions": questions}
+
+
+@pytest.fixture(scope="module")
+def tiny_dino(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dino")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 7, "image_size": 42}
+    Dinov2Model(Dinov2Config(**sizes, initializer_range=0.2, layerscale_value=0.5)).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    folder, rows = tmp_path_factory.mktemp("labelled"), []
+    for number in range(56):
+        photo, row = labelled(number)
+        photo.save(folder / row["file_name"])
+        rows.append(json.dumps(row | ({"split": "test"} if number >= 48 else {})) + "\n")
+    (folder / "metadata.jsonl").write_text("".join(rows))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def train(tmp_path_factory, tiny_model, tiny_smolvlm, tiny_dino, photos):
+    recipe = tmp_path_factory.mktemp("real") / "recipe.toml"
+    recipe.write_text(f"""
+        start_from = '{tiny_model}'
+        backbone = {{ kind = "smolvlm", name = '{tiny_smolvlm}', rank = 2, opening = "", answers = true }}
+        restorer = {{ light = [4, 4], transmission = [4, 4], streaks = [4, 4] }}
+        reader = {{ name = '{tiny_dino}', side = 28, blocks = [1, 2], feature_size = 32 }}
+        [train]
+        gate = {{ steps = 5, mix = [{{ photos = 4 }}, {{ photos = 4, weather = "paper" }}] }}
+        style = {{ steps = 40, batch = 2, learning_rate = 0.02, mix = [{{}}, {{ photos = 2, weather = "storm" }}] }}
+        reader = {{ steps = 120, batch = 16, learning_rate = 0.05, decay = 0.5, look_penalty = 0.01 }}
+        """)
+    return lambda stage, output, *more: run_in_process(
+        "train", stage, recipe, "--captions", photos, "--output", output, *more
+    )
+
+
+@pytest.fixture(scope="module")
+def trained(train, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reader") / "model"
+    assert train("all", folder) == 0
+    return folder
+
+
+@pytest.mark.parametrize("side", [42, 28])
+def test_dino_gives_the_tokens_that_transformers_gives(tiny_dino, side):
+    images = torch.rand(2, 3, side, side, generator=torch.Generator().manual_seed(0))
+    normalised = (images - torch.tensor([0.485, 0.456, 0.406])[:, None, None]) / torch.tensor([0.229, 0.224, 0.225])[
+        :, None, None
+    ]
+    expected = Dinov2Model.from_pretrained(tiny_dino)(normalised, output_hidden_states=True).hidden_states[1:]
+    torch.testing.assert_close(Dino(tiny_dino, side, torch.device("cpu"))(images), list(expected), atol=1e-4, rtol=1e-4)
+
+
+def test_the_stages_that_the_recipe_lacks_come_from_its_start(trained, tiny_model):
+    assert ModelFolder.open(trained).manifest.stages.keys() == {
+        "restorer",
+        "match",
+        "source",
+        "gate",
+        "style",
+        "reader",
+    }
+    assert (trained / "match.safetensors").read_bytes() == (tiny_model / "match.safetensors").read_bytes()
+
+
+def test_new_photos_get_the_weather_of_their_labels_in_tags_and_words(trained):
+    photos, rows = zip(*map(labelled, range(100, 108)), strict=True)
+    for caption, row in zip(raincap.load(trained).caption(photos), rows, strict=True):
+        assert (caption.weather, caption.tags["night"] >= 0.5) == (row["weather"], row["night"])
+        assert tuple(caption.tags) == TAGS and sum(caption.tags[kind] for kind in WEATHERS) <= 1 + 1e-6
+        assert caption.scene == "cat sits here" + " at night" * row["night"] + "."
+        assert caption.text == ("cat sits here in thick fog." if row["weather"] == "fog" else caption.scene)
+
+
+def test_a_prompt_for_a_description_gets_the_caption_and_a_question_agrees_with_its_tag(trained):
+    captioner, photo = raincap.load(trained), labelled(100)[0]
+    caption, described, fog, night = captioner.ask(photo, [None, "Describe this.", "Is it foggy?", "Is it night?"])
+    assert caption == described == captioner.caption(photo, prompt="What is in this picture?")
+    assert (fog.text, fog.probability) == ("Yes.", caption.tags["fog"])
+    assert (night.text, night.probability) == ("No.", caption.tags["night"])
+    assert caption.probability is None
+
+
+def test_the_style_learns_the_answers(trained):
+    captioner, photo = raincap.load(trained, speed="accurate"), labelled(101)[0]
+    prompts = ["dog? Answer yes or no.", "cat? Answer yes or no."]
+    together = captioner.ask(photo, prompts)
+    assert [each.text for each in together] == ["Yes.", "No."]
+    alone = [captioner.caption(photo, prompt=prompt).probability for prompt in prompts]
+    assert [each.probability for each in together] == pytest.approx(alone, abs=1e-4)
+
+
+def test_a_blank_frame_has_no_weather_and_a_model_with_no_reader_has_no_tags(trained, tiny_model):
+    blank = raincap.load(trained).caption(Image.new("RGB", (64, 64), "grey"), prompt="Is it foggy?")
+    assert (blank.blank, blank.weather, blank.tags, blank.probability) == (True, None, {}, None)
+    caption = raincap.load(tiny_model).caption(labelled(0)[0])
+    assert (caption.scene, caption.weather, caption.tags) == (caption.text, None, {})
+
+
+def test_evaluate_gives_the_facts_of_a_labelled_folder(trained, photos, capsys):
+    options = ("--model", trained, "--weather", "none", "--method", "matched", "--format", "json")
+    assert run_in_process("evaluate", photos, *options) == 0
+    facts = json.loads(capsys.readouterr().out)["rows"][1]["facts"]
+    found = {name: (fact["share"]["value"], fact["count"]) for name, fact in facts.items()}
+    assert found["Names the weather"] == (1, 2) and found["Invents weather"] == (0, 6)
+    assert found["Names a person or vehicle"] == (0, 8)
+    assert found["Right when the answer is yes"] == found["Right when the answer is no"] == (1, 8)
+    assert "Names a flood" not in found
+
+
+def test_in_added_weather_the_scene_is_what_is_scored(trained, photos, capsys):
+    assert run_in_process("evaluate", photos, "--model", trained, "--method", "matched", "--format", "json") == 0
+    captions = [caption for row in json.loads(capsys.readouterr().out)["rows"] for caption in row["captions"]]
+    assert len(captions) == 32 and not any("fog" in caption for caption in captions)
+
+
+def test_a_paused_run_ends_with_the_same_weights(train, trained, tmp_path):
+    assert train("all", tmp_path, "--minutes", "0") == 0
+    assert not ModelFolder.open(tmp_path).has("reader")
+    assert train("all", tmp_path) == 0
+    for name in ("gate", "style", "reader"):
+        assert (tmp_path / f"{name}.safetensors").read_bytes() == (trained / f"{name}.safetensors").read_bytes()
+
+
+def test_a_joint_round_learns_from_photos_as_they_came_and_keeps_the_reader(train, trained, tmp_path):
+    joint = f"{{steps = 2, batch = 2, sizes = [32], start_from = '{trained}', mix = [{{photos = 2}}]}}"
+    assert train("joint", tmp_path, "--set", f"train={{joint = {joint}}}") == 0
+    before, after = (raincap.load(model).encoder("matched") for model in (trained, tmp_path))
+    assert all(
+        torch.equal(a, b) for a, b in zip(before.restorer.parameters(), after.restorer.parameters(), strict=True)
+    )
+    assert not torch.equal(before.source["widen0"].up.bias, after.source["widen0"].up.bias)
+    assert raincap.load(tmp_path).caption(labelled(100)[0]).weather == "fog"
+
+
+def test_training_one_stage_leaves_the_settings_of_the_others(train, trained, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "model")
+    changes = ["backbone.style_rank=3", "backbone.strength=0.2", "backbone.opening=A", "clear_below=0.5"]
+    assert train("gate", folder, "--restart", *(part for change in changes for part in ("--set", change))) == 0
+    before, after = (ModelFolder.open(each).manifest for each in (trained, folder))
+    assert (after.backbone, after.clear_below) == (before.backbone, before.clear_below)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ("train.reader.mix=[{where = {source = 'moon'}}]", "No training photo has {'source': 'moon'}"),
+        ("reader.feature_size=8", "have 32 values"),
+        ("reader.blocks=[3]", "has 2 blocks"),
+    ],
+)
+def test_a_recipe_that_does_not_fit_is_refused(train, tmp_path, capsys, change, cause):
+    assert train("reader", tmp_path, "--set", change) == 1
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("size", [(64, 48), (1000, 700), (3, 2)])
+def test_strength_goes_evenly_from_the_photo_to_the_restored_one(trained, size):
+    derainer, rainy = raincap.load_restorer(trained), raincap.add_rain(draw_scene(0)[0].resize(size))
+    none, half, whole = (np.asarray(derainer.derain(rainy, strength=each).image, float) for each in (0, 0.5, 1))
+    assert np.array_equal(none, np.asarray(rainy))
+    assert np.abs(half - (none + whole) / 2).mean() < 1 < np.abs(whole - none).max()
