@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 # As in models/folder.py, which imports torch.
 _PACKAGED, _MANIFEST = Path(__file__).parent / "weights", "raincap.json"
+_RELEASED = {"default": ("5d85650a4146",)}  # How the logs of earlier releases know the model of this name.
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,11 @@ class CaptionJob:
     @property
     def is_packaged(self) -> bool:
         return any(manifest.parent.name == self.model for manifest in _PACKAGED.glob(f"*/{_MANIFEST}"))
+
+    @property
+    def predecessors(self) -> tuple[str, ...]:
+        """The models that had this one's name. It goes on with their results, so that an upgrade loses no work."""
+        return _RELEASED.get(self.model, ())
 
     def settings(self) -> dict[str, object]:
         """What all the rows of one file must share. A model is known by its manifest, wherever it is kept."""

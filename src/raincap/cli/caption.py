@@ -150,7 +150,8 @@ def _caption_photos(
 ) -> None:
     done = failed = 0
     show = outputs.file is not None or not sys.stdout.isatty()  # Rows on a terminal show the progress themselves.
-    with outputs.open(job.settings(), overwrite=overwrite, resume=resume) as (destination, photos):
+    opened = outputs.open(job.settings(), overwrite=overwrite, resume=resume, predecessors=job.predecessors)
+    with opened as (destination, photos):
         try:
             with (
                 closing(_results(job, photos, ray, workers)) as results,

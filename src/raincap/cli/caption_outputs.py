@@ -60,7 +60,7 @@ class Outputs:
 
     @contextmanager
     def open(
-        self, settings: Mapping[str, object], *, overwrite: bool, resume: bool
+        self, settings: Mapping[str, object], *, overwrite: bool, resume: bool, predecessors: Sequence[str] = ()
     ) -> Iterator[tuple[Destination, list[Path]]]:
         """Yield the destination, and the photos that it still lacks."""
         if self.format in _SIDECARS:
@@ -80,7 +80,9 @@ class Outputs:
                     raise UsageError(f"{self.file} already exists; pass --resume, --overwrite or another --output")
                 bare = self.format == Format.TEXT and len(self.photos) == 1
                 settings = {"format": "text for one photo" if bare else self.format.value, **settings}
-                results = ResultsFile(self.file, self.photos, self._writer(), settings, resume=resume)
+                results = ResultsFile(
+                    self.file, self.photos, self._writer(), settings, resume=resume, predecessors=predecessors
+                )
                 if done := len(self.photos) - len(results.pending):
                     report(f"{done} of {len(self.photos)} photos are already done")
                 yield results, results.pending

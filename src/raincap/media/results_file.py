@@ -22,13 +22,20 @@ class ResultsFile:
     """Use it under `locks.locked`. It writes nothing until the first result, and is well formed after each."""
 
     def __init__(
-        self, path: Path, photos: Sequence[Path], writer: OpenWriter, settings: Mapping[str, object], *, resume: bool
+        self,
+        path: Path,
+        photos: Sequence[Path],
+        writer: OpenWriter,
+        settings: Mapping[str, object],
+        *,
+        resume: bool,
+        predecessors: Sequence[str] = (),
     ) -> None:
         self.name, self.path, self.settings = path, path.resolve(), settings
         self._log_path = beside(self.path, "raincap")
         self._buffer = io.StringIO()
         self._ending = writer(io.StringIO(), photos).ending.encode()
-        self._rows = self._read() if resume and self.path.exists() and self.path.stat().st_size else []
+        self._rows = self._read(predecessors) if resume and self.path.exists() and self.path.stat().st_size else []
 
         places, spellings = {place_of(photo): photo for photo in photos}, {str(photo): photo for photo in photos}
         alike = {composed(name): photo for name, photo in (spellings | places).items()}
@@ -69,8 +76,8 @@ class ResultsFile:
             if self._started:
                 os.fsync(self._file.fileno())
 
-    def _read(self) -> list[Row]:
-        announced = read_log(self._log_path, self.name, self.settings)
+    def _read(self, predecessors: Sequence[str]) -> list[Row]:
+        announced = read_log(self._log_path, self.name, self.settings, predecessors)
         with self.path.open("rb") as file:
             rows = whole_rows(file, announced, self._ending)
         if rows is None:

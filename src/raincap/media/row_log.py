@@ -5,11 +5,12 @@ Its first line holds the settings. Each later line announces one row of the file
 
 import json
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from raincap.errors import UsageError
+from raincap.media.results import report
 from raincap.storage import write_atomically
 
 FORMAT_VERSION = 1
@@ -52,8 +53,11 @@ def write_log(log: Path, settings: Mapping[str, object], rows: Iterable[Row]) ->
     write_atomically(log, first + b"".join(row.line() for row in rows))
 
 
-def read_log(log: Path, output: Path, settings: Mapping[str, object]) -> list[Row]:
-    """The rows announced for `output`. Refuses a file that was not made here with these settings."""
+def read_log(log: Path, output: Path, settings: Mapping[str, object], predecessors: Sequence[str] = ()) -> list[Row]:
+    """The rows announced for `output`. Refuses a file that was not made here with these settings.
+
+    Its model may be one of `predecessors` instead.
+    """
     try:
         first, *lines, _torn = log.read_bytes().split(b"\n")
         header = json.loads(first)
@@ -65,12 +69,17 @@ def read_log(log: Path, output: Path, settings: Mapping[str, object]) -> list[Ro
         ) from error
     if version != FORMAT_VERSION:
         raise UsageError(f"{log} has format version {version}, but this raincap reads {FORMAT_VERSION}; {START_AFRESH}")
+    upgraded = before.get("model") in predecessors and before["model"] != settings["model"]
+    if upgraded:
+        before["model"] = settings["model"]
     if changes := [
         f"{name} {json.dumps(before.get(name))} (now {json.dumps(now)})"
         for name, now in settings.items()
         if before.get(name) != now
     ]:
         raise UsageError(f"{output} was made with {', '.join(changes)}; {START_AFRESH}")
+    if upgraded:
+        report(f"{output} was begun by an earlier release's model; its rows are kept, and today's model adds the rest")
     return rows
 
 
