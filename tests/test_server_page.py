@@ -1,30 +1,67 @@
-"""The page in headless Chromium."""
+"""The page in headless Chromium, and its main job in Firefox."""
 
+import csv
+import io
+import json
+import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import httpx
 import pytest
 from axe_playwright_python.sync_playwright import Axe
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
-from serving import BLANK, MARKUP, photo, serving
+from serving import BLANK, CRASH, MARKUP, STORM, FakeCaptioner, photo, serving, until
 
-CHROMIUM = shutil.which("chromium")
+from raincap.errors import ImageError
+from raincap.media.results import open_writer
+
+CHROMIUM, FIREFOX = shutil.which("chromium"), shutil.which("firefox-esr")
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on the PATH")
 expect.set_options(timeout=30_000)
+
+STORMY, DOUBTFUL = 30, 31
+ELSEWHERE = "raincap.test"  # The browser finds this name on loopback, but does not trust it as it does localhost.
+
+
+def says(number, prompt):
+    if prompt == "Is it dry?":
+        return {"text": "No.", "probability": 0.07}
+    return {STORMY: STORM, DOUBTFUL: {"text": '=A "cat", maybe', "confidence": 0.2}}.get(number, {})
 
 
 @pytest.fixture(scope="module")
 def server():
-    with serving(max_body=1_000_000) as server:
+    with serving(FakeCaptioner(says), max_body=1_000_000, allowed_hosts=(ELSEWHERE,)) as server:
         yield server
 
 
 @pytest.fixture(scope="module")
-def tab():
+def driver():
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM)
-        yield browser.new_page(permissions=["clipboard-read", "clipboard-write"], reduced_motion="reduce")
-        browser.close()
+        yield playwright
+
+
+@pytest.fixture(scope="module")
+def browser(driver):
+    switches = [f"--host-resolver-rules=MAP {ELSEWHERE} 127.0.0.1", "--no-proxy-server"]
+    with driver.chromium.launch(executable_path=CHROMIUM, args=switches) as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def tab(browser):
+    return browser.new_context(permissions=["clipboard-read", "clipboard-write"], reduced_motion="reduce").new_page()
+
+
+@pytest.fixture
+def phone(browser, server):
+    with browser.new_context(viewport={"width": 375, "height": 553}, is_mobile=True, has_touch=True) as context:
+        page = context.new_page()
+        page.goto(server.url)
+        yield page
 
 
 @pytest.fixture
@@ -59,6 +96,16 @@ def add(page, *files):
 
 def part(page, name):
     return page.locator(f"[data-part={name}]").first
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).first.click()
+
+
+def saved_by(page, name):
+    with page.expect_download() as saved:
+        press(page, name)
+    return saved.value
 
 
 def violations(page):
@@ -135,13 +182,16 @@ def test_the_slider_adds_rain_and_the_captions_follow(page):
 def test_bad_blank_and_oddly_named_photos_are_accessible_at_any_width(page):
     assert violations(page) == []
     name = "<b>" + "long" * 30 + ".png"
+    add(page, file(photo(STORMY)), file(photo(DOUBTFUL)))
     add(page, file(photo(MARKUP), name), file(photo(BLANK)), file(b"hello", "a.txt"), file(bytes(1_000_001), "big.png"))
-    marked, blank, bad, big = page.get_by_role("article").all()
+    marked, blank, bad, big, *_ = page.get_by_role("article").all()
     expect(marked.get_by_role("heading", level=2)).to_have_text(name)
     expect(part(marked, "ours")).to_have_text("<img src=x onerror=alert(1)>")
     expect(blank.get_by_text("Blank frame")).to_be_visible()
     expect(bad.get_by_role("alert")).to_contain_text("not an image")
     expect(big.get_by_role("alert")).to_contain_text("limit of 1 MB")
+    for retry in ("Try again", "Retry all"):  # It would fail the same way.
+        expect(page.get_by_role("button", name=retry)).to_have_count(0)
     assert violations(page) == []
     page.set_viewport_size({"width": 320, "height": 640})
     page.emulate_media(color_scheme="dark")
@@ -164,15 +214,24 @@ def test_progress_a_busy_server_and_a_lost_one_are_shown(page, server):
     expect(part(page, "ours")).to_have_text("Photo 8 by matched")
 
 
-def test_the_page_asks_for_the_key_and_then_goes_on(page):
-    with serving(api_key="sesame") as locked:
-        page.goto(locked.url)
-        add(page, file(photo(7)))
-        expect(part(page, "error")).to_contain_text("API key")
-        page.get_by_label("API key").fill("sesame")
-        page.keyboard.press("Enter")
-        expect(part(page, "ours")).to_have_text("Photo 7 by matched")
-        expect(page.locator(".busy")).to_have_count(0)
+def test_the_page_asks_for_the_key_and_again_when_it_changes(page):
+    port = 0
+    for number, key in ((7, "sesame"), (8, "barley")):
+        with serving(api_key=key, port=port) as locked:
+            if not port:
+                page.goto(locked.url)
+            port = locked.port
+            add(page, file(photo(number)))
+            expect(part(page, "error")).to_contain_text("API key")
+            expect(part(page, "retry")).to_be_hidden()
+            page.get_by_label("API key").fill("wrong")
+            page.keyboard.press("Enter")
+            expect(page.locator("#notice")).to_contain_text("did not accept")
+            page.get_by_label("API key").fill(key)
+            page.keyboard.press("Enter")
+            expect(part(page, "ours")).to_have_text(f"Photo {number} by matched")
+            expect(page.locator(".busy")).to_have_count(0)
+            expect(page.get_by_label("API key")).to_be_hidden()
 
 
 def test_the_reference_lists_every_route_with_nothing_from_elsewhere(page, server):
@@ -183,3 +242,260 @@ def test_the_reference_lists_every_route_with_nothing_from_elsewhere(page, serve
         expect(page.get_by_role("heading", name=f"{next(iter(verbs)).upper()} {path}", exact=True)).to_be_visible()
     expect(page.get_by_role("cell", name="strength", exact=True)).to_be_visible()
     assert violations(page) == []
+
+
+def test_the_weather_the_tags_a_doubt_and_the_chance_of_yes_are_shown(page):
+    add(page, file(photo(STORMY)), file(photo(DOUBTFUL)))
+    stormy, doubtful = page.get_by_role("article").all()
+    expect(part(stormy, "weather")).to_have_text("Rain 94%")
+    expect(stormy.get_by_role("listitem")).to_have_text(["flood 88%", "not night", "no person", "vehicle 97%"])
+    expect(stormy.get_by_text("unsure")).to_be_hidden()
+    expect(doubtful.get_by_text("unsure of this caption")).to_be_visible()
+    expect(part(doubtful, "reading")).to_be_hidden()
+    for card, question, answer in (
+        (stormy, "Is it dry?", "No. The chance of yes is 7%."),
+        (doubtful, "What is it?", '=A "cat", maybe raincap is unsure of this answer.'),
+    ):
+        card.get_by_label("Question").fill(question)
+        card.get_by_label("Question").press("Enter")
+        expect(part(card, "answer")).to_have_text(answer)
+
+
+def test_all_results_are_copied_and_saved_as_the_command_writes_them(page, server):
+    numbers = {"storm ☔.png": STORMY, "-a,b.png": DOUBTFUL}
+    add(page, *(file(photo(number), name) for name, number in numbers.items()), file(b"", "empty.png"))
+    expect(page.locator("#summary")).to_have_text("2 of 3 captioned, 1 with an error")
+
+    def written(format):
+        writer = open_writer(format, io.StringIO(), [Path(name) for name in numbers])
+        for name, number in numbers.items():
+            writer.write(Path(name), server.captioner.ask(photo(number), [None], method="matched")[0])
+        writer.write(Path("empty.png"), ImageError("Cannot read this file: the file is empty"))
+        return writer.stream.getvalue().splitlines()
+
+    def cells(lines):
+        return [[float(cell) if cell[:1].isdigit() else cell for cell in row] for row in csv.reader(lines)]
+
+    press(page, "Copy all")
+    expect(page.locator("#copy-all")).to_have_text("Copied")
+    assert page.evaluate("navigator.clipboard.readText()").splitlines() == written("text")
+    table, lines = (saved_by(page, f"Download {kind}") for kind in ("CSV", "JSON Lines"))
+    assert re.fullmatch(r"raincap-\d{4}(-\d\d){5}\.csv", table.suggested_filename)
+    assert cells(table.path().read_text("utf-8").splitlines()) == cells(written("csv"))
+    assert list(map(json.loads, lines.path().read_text("utf-8").splitlines())) == list(
+        map(json.loads, written("jsonl"))
+    )
+
+
+def test_results_outlive_a_lost_server_and_retry_all_goes_on(page):
+    with serving() as first:
+        page.goto(first.url)
+        add(page, file(photo(7)))
+    part(page, "strength").press("End")
+    expect(part(page, "error")).to_contain_text("cannot be reached")
+    for name, text in {"ours": "Photo 7 by matched", "plain": "Photo 7 by plain", "confidence": "68%"}.items():
+        expect(part(page, name)).to_have_text(text)
+    expect(part(page, "restored")).to_be_visible()
+    add(page, file(photo(8)))
+    with serving(port=first.port):
+        press(page, "Retry all")
+        expect(page.get_by_role("button", name="Download rainy")).to_be_visible()
+        expect(page.locator(".busy")).to_have_count(0)
+    expect(page.locator("#summary")).to_have_text("2 of 2 captioned")
+
+
+def test_results_are_not_lost_to_the_link_or_a_reload(page):
+    add(page, file(photo(7)))
+    with page.context.expect_page() as opened:
+        page.get_by_role("link", name="API").click()
+    expect(opened.value).to_have_title("raincap API")
+    opened.value.close()
+    with page.expect_event("dialog") as warning:
+        page.evaluate("setTimeout(() => location.reload())")
+    assert warning.value.type == "beforeunload"
+    warning.value.dismiss()
+    expect(part(page, "ours")).to_have_text("Photo 7 by matched")
+
+
+def test_a_dropped_folder_gives_its_photos_and_a_renamed_file_its_cause(page, tmp_path):
+    def drop(folder):
+        session, data = (
+            page.context.new_cdp_session(page),
+            {"items": [], "files": [str(folder)], "dragOperationsMask": 1},
+        )
+        for kind in ("dragEnter", "dragOver", "drop"):
+            session.send("Input.dispatchDragEvent", {"type": kind, "x": 300, "y": 120, "data": data})
+
+    names = ["trip/10.png", "trip/9.png", "trip/day/a.png", "trip/.hidden.png", "trip/@eaDir/x.png", "trip/notes/a.txt"]
+    names += [f"trip/notes/{number}.txt" for number in range(120)] + [f"many/{number}.png" for number in range(201)]
+    for name in names:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(photo(7))
+    for folder, why in (("trip/notes", "no photos"), ("many", "more than 200")):
+        drop(tmp_path / folder)
+        expect(page.locator("#notice")).to_contain_text(why)
+    drop(tmp_path / "trip")
+    expect(page.get_by_role("heading", level=2)).to_have_text(["trip/9.png", "trip/10.png", "trip/day/a.png"])
+    expect(page.locator("#summary")).to_have_text("3 of 3 captioned")
+
+    add(page, tmp_path / "many/0.png")
+    (tmp_path / "many/0.png").rename(tmp_path / "renamed.png")
+    part(page, "strength").press("End")
+    expect(part(page, "error")).to_contain_text("renamed")
+    expect(part(page, "retry")).to_be_hidden()
+
+
+def test_a_blank_frame_stays_blank_under_rain_and_each_download_has_its_own_name(page):
+    add(page, file(photo(BLANK), "image.png"))
+    names = [saved_by(page, "Download restored").suggested_filename]
+    part(page, "strength").press("End")
+    names += [saved_by(page, f"Download {kind}").suggested_filename for kind in ("rainy", "restored")]
+    expect(part(page, "blank")).to_be_visible()
+    expect(page.locator(".caption p")).to_have_text(["Photo 0 by plain", "Photo 0 by matched"])
+    add(page, file(photo(7), "image.png"))
+    names.append(saved_by(page, "Download restored").suggested_filename)
+    assert names == ["image.restored.png", "image.rain100.png", "image.rain100.restored.png", "image-2.restored.png"]
+
+
+def test_turned_photos_are_upright_in_every_format(page):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    for format in ("WEBP", "PNG", "JPEG"):
+        content = io.BytesIO()
+        Image.new("RGB", (48, 32), "teal").save(content, format, exif=exif)
+        add(page, file(content.getvalue(), f"turned.{format}"))
+        for name in ("rainy", "restored"):
+            expect(part(page, name)).to_have_js_property("naturalHeight", 48)
+
+
+def test_a_server_that_never_answers_can_be_cancelled_or_times_out(phone, server):
+    phone.clock.install()
+    with server.captioner.held():
+        phone.locator("#files").set_input_files(file(photo(7)))
+        while not server.captioner.working.is_set():
+            phone.wait_for_timeout(20)
+        press(phone, "Cancel")
+        expect(part(phone, "error")).to_have_text("Cancelled.")
+        until(lambda: server.service.unanswered == 0)
+        with phone.expect_request("**/caption"):
+            press(phone, "Try again")
+        phone.clock.fast_forward(181_000)
+        expect(part(phone, "error")).to_contain_text("did not answer within 180 seconds")
+    press(phone, "Try again")
+    expect(part(phone, "ours")).to_have_text("Photo 7 by matched")
+
+
+def test_a_full_queue_is_waited_out(page):
+    with serving(queue=2) as small, ThreadPoolExecutor() as pool, httpx.Client(trust_env=False, timeout=60) as http:
+        page.goto(small.url)
+        with small.captioner.held():
+            others = [pool.submit(http.post, f"{small.url}/caption", content=photo(1)) for _ in range(2)]
+            until(lambda: small.service.unanswered == 2)
+            page.locator("#files").set_input_files(file(photo(7, "JPEG")))
+            expect(part(page, "step")).to_contain_text("busy")
+        expect(page.locator(".busy")).to_have_count(0)
+        expect(page.locator("#summary")).to_have_text("1 of 1 captioned")
+        assert all(each.result().is_success for each in others)
+
+
+def test_on_a_phone_the_camera_and_the_sliders_work_by_touch_and_a_scroll_moves_neither(phone):
+    session = phone.context.new_cdp_session(phone)
+
+    def swipe(name, across, down):
+        part(phone, name).evaluate("slider => slider.scrollIntoView({ block: 'center' })")
+        box, top = part(phone, name).bounding_box(), phone.evaluate("scrollY")
+        x, y = box["x"] + 0.8 * box["width"], box["y"] + box["height"] / 2
+        for step in range(5):
+            finger = {"x": x + across * step / 4, "y": y + down * step / 4}
+            session.send(
+                "Input.dispatchTouchEvent", {"type": "touchMove" if step else "touchStart", "touchPoints": [finger]}
+            )
+        phone.wait_for_timeout(150)  # A finger that rests before it lifts starts no fling.
+        session.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+        return top - phone.evaluate("scrollY")
+
+    with phone.expect_file_chooser() as chooser:
+        phone.get_by_role("button", name="Take a photo").tap()
+    assert chooser.value.element.get_attribute("capture") == "environment"
+    chooser.value.set_files(file(photo(7)))
+    expect(phone.locator(".card:not(.busy)")).to_be_visible()
+    for name, value in (("strength", "0"), ("split", "50")):
+        assert swipe(name, 0, 120) > 0
+        expect(part(phone, name)).to_have_value(value)
+    expect(part(phone, "strengthText")).to_have_text("none")
+    swipe("strength", -60, 0)
+    expect(part(phone, "saveRainy")).to_be_visible()
+
+
+def test_on_a_phone_errors_are_in_view_and_a_title_breaks_between_words(phone, server):
+    paste = "new ClipboardEvent('paste', { bubbles: true, clipboardData: new DataTransfer() })"
+    phone.evaluate(f"document.body.dispatchEvent({paste})")
+    expect(phone.get_by_text("That was not a file")).to_be_in_viewport(ratio=1)
+    with server.captioner.held():
+        phone.locator("#files").set_input_files(
+            file(photo(7), "Driveway_northwestern_thunderstorm_20240101_afternoon.png")
+        )
+        expect(part(phone, "step")).to_be_visible()
+        lines = """title => [...title.childNodes].filter((node) => node.data).map((node) => {
+            const range = new Range();
+            range.selectNode(node);
+            return range.getClientRects().length;
+        })"""
+        assert part(phone, "name").evaluate(lines) == [1] * 6
+    expect(phone.locator(".busy")).to_have_count(0)
+    phone.route("**/rain?*", lambda route: route.abort(), times=1)
+    part(phone, "strength").press("End")
+    expect(part(phone, "error")).to_contain_text("cannot be reached")
+    expect(part(phone, "error")).to_be_in_viewport(ratio=1)
+
+    add(phone, file(photo(1)), file(photo(2)), file(photo(CRASH), "last.png"))
+    expect(phone.get_by_text("Its log has the cause").filter(visible=True).first).to_be_in_viewport()
+
+
+def test_read_aloud_uses_a_voice_on_the_device_and_its_error_can_be_dismissed(phone):
+    voices = """voices => {
+        window.SpeechSynthesisUtterance = class { constructor(text) { this.text = text; } };
+        speechSynthesis.getVoices = () => voices;
+        speechSynthesis.speak = ({ text, voice, onend }) => ((window.spoken = [text, voice.name]), onend());
+    }"""
+    online = {"name": "online", "lang": "en-US", "localService": False, "default": True}
+    add(phone, file(photo(7)))
+    phone.evaluate(voices, [online])
+    press(phone, "Read aloud")
+    expect(phone.get_by_text("no English voice")).to_be_in_viewport(ratio=1)
+    press(phone, "Dismiss")
+    expect(phone.get_by_text("no English voice")).to_have_count(0)
+    local = [{"name": lang, "lang": lang, "localService": True} for lang in ("de-DE", "en-GB")]
+    phone.evaluate(voices, [online, *local])
+    press(phone, "Read aloud")
+    assert phone.evaluate("window.spoken") == ["Photo 7 by matched", "en-GB"]
+
+
+def test_copy_works_over_plain_http_as_from_another_machine(tab, server):
+    tab.goto(f"http://{ELSEWHERE}:{server.port}")
+    assert tab.evaluate("[isSecureContext, 'clipboard' in navigator]") == [False, False]
+    add(tab, file(photo(41), "a.png"), file(photo(42), "b.png"))
+    press(tab, "Copy all")
+    expect(tab.locator("#copy-all")).to_have_text("Copied")
+    tab.goto(server.url)
+    assert tab.evaluate("navigator.clipboard.readText()") == "a.png\tPhoto 41 by matched\nb.png\tPhoto 42 by matched"
+
+
+@pytest.mark.skipif(FIREFOX is None, reason="needs firefox-esr on the PATH")
+def test_firefox_captions_asks_adds_rain_and_explains_a_bad_file(driver, server, tmp_path):
+    (tmp_path / "storm.png").write_bytes(photo(STORMY))
+    (tmp_path / "cut.png").write_bytes(photo(1, size=(500, 500))[:200])
+    with driver.firefox.launch(channel="moz-firefox", executable_path=FIREFOX) as firefox:
+        page = firefox.new_page()
+        page.goto(server.url)
+        add(page, tmp_path / "storm.png", tmp_path / "cut.png")
+        expect(part(page, "ours")).to_have_text(STORM["text"])
+        expect(part(page, "restored")).to_have_js_property("naturalWidth", 48)
+        expect(page.locator("[data-part=error]").last).to_contain_text("cut off")
+        part(page, "question").fill("Is it dry?")
+        press(page, "Ask")
+        expect(part(page, "answer")).to_contain_text("7%")
+        press(page, "Copy caption")
+        expect(part(page, "copy")).to_have_text("Copied")
+        part(page, "strength").press("End")
+        expect(part(page, "saveRainy")).to_be_visible()

@@ -1,9 +1,25 @@
 // Calls to the server: a few at a time, and patient when it is busy.
 
 const AT_ONCE = 4;
-const TRIES = 5;
+const PATIENCE = { health: 30, upload: 180 }; // Seconds. A full queue on a slow machine takes minutes.
+
+/** A failure in words for the user. `remedy` is "retry", "key", or null if the same request would fail again. */
+export class Problem extends Error {
+  constructor(message, remedy = null) {
+    super(message);
+    this.remedy = remedy;
+  }
+
+  /** The browser's own messages are for programmers. */
+  static of(error) {
+    if (error instanceof Problem) return error;
+    console.error(error);
+    return new Problem("Something went wrong in the browser.", "retry");
+  }
+}
 
 let key = "";
+let askingHealth = null;
 let running = 0;
 const waiting = [];
 
@@ -11,29 +27,34 @@ export function useKey(value) {
   key = value;
 }
 
-export async function health() {
-  return (await send("health")).json();
+/** Photos that are added together share one request. */
+export function health() {
+  askingHealth ??= within(PATIENCE.health, (signal) => send("health", { signal })).finally(() => (askingHealth = null));
+  return askingHealth;
 }
 
-export async function checkKey() {
-  await send("v1/models");
+export function checkKey() {
+  return within(PATIENCE.health, (signal) => send("v1/models", { signal }));
 }
 
 /** POST a photo, and return the answer as an object or, for an image, as a Blob. */
-export async function upload(route, photo, { signal, onBusy }) {
+export async function upload(route, photo, { signal: cancelled, onBusy }) {
+  const untilAdmitted = async (signal) => {
+    for (;;) {
+      try {
+        return await send(route, { method: "POST", body: photo, signal });
+      } catch (error) {
+        if (!error.retryAfter) throw error;
+        onBusy();
+        await new Promise((resolve) => setTimeout(resolve, 1000 * error.retryAfter));
+        if (signal.aborted) throw new Problem("The server is still busy with other photos.", "retry");
+      }
+    }
+  };
   if (running < AT_ONCE) running++;
   else await new Promise((resolve) => waiting.push(resolve));
   try {
-    for (let tries = 1; ; tries++) {
-      try {
-        const response = await send(route, { method: "POST", body: photo, signal });
-        return await (response.headers.get("Content-Type").startsWith("image/") ? response.blob() : response.json());
-      } catch (error) {
-        if (!error.retryAfter || tries === TRIES) throw error;
-        onBusy();
-        await new Promise((resolve) => setTimeout(resolve, 1000 * error.retryAfter));
-      }
-    }
+    return await within(PATIENCE.upload, untilAdmitted, cancelled);
   } finally {
     const next = waiting.shift();
     if (next) next();
@@ -41,16 +62,46 @@ export async function upload(route, photo, { signal, onBusy }) {
   }
 }
 
-async function send(route, options = {}) {
-  const headers = key ? { Authorization: `Bearer ${key}` } : {};
-  const response = await fetch(route, { ...options, headers }).catch(() => {
-    throw new Error("The server cannot be reached. Is raincap serve still running?");
-  });
-  if (response.ok) return response;
-  if (response.status === 401) throw new Error("The API key is missing or wrong. Enter it at the top of the page.");
-  const problem = await response.json().catch(() => null);
-  const message = problem?.error?.message ?? `The server answered ${response.status}.`;
-  const error = new Error(message.replace(/^the request's body: /, "Cannot read this file: "));
-  error.retryAfter = Number(response.headers.get("Retry-After"));
-  throw error;
+/** A browser reads a file only when it is used, and by then it may be gone. */
+export async function firstBytes(file) {
+  try {
+    return new Uint8Array(await file.slice(0, 4).arrayBuffer());
+  } catch {
+    throw new Problem("The file was moved, renamed or changed after it was chosen, or may not be read. Add it again.");
+  }
+}
+
+async function within(seconds, work, cancelled) {
+  cancelled?.throwIfAborted();
+  const controller = new AbortController();
+  cancelled?.addEventListener("abort", () => controller.abort());
+  const late = new Problem(`The server did not answer within ${seconds} seconds.`, "retry");
+  const timer = setTimeout(() => controller.abort(late), 1000 * seconds);
+  try {
+    return await work(controller.signal);
+  } finally {
+    clearTimeout(timer);
+  }
+}
+
+async function send(route, options) {
+  let response, content;
+  try {
+    response = await fetch(route, { ...options, headers: key ? { Authorization: `Bearer ${key}` } : {} });
+    content = await response.blob();
+  } catch {
+    options.signal.throwIfAborted();
+    if (options.body) await firstBytes(options.body); // A lost file fails just as a lost server does.
+    throw new Problem("The server cannot be reached. Is raincap serve still running?", "retry");
+  }
+  if (response.ok && content.type.startsWith("image/")) return content;
+  const answer = await content.text().then(JSON.parse).catch(() => null); // A proxy may answer with a page.
+  if (response.ok && answer) return answer;
+  if (response.status === 401) throw new Problem("The API key is missing or wrong. Enter it at the top.", "key");
+  const message = answer?.error?.message ?? `The server gave an unexpected answer (${response.status}).`;
+  const passing = response.status >= 500 || [200, 408, 429].includes(response.status);
+  const cause = message.replace(/^the request's body: /, "Cannot read this file: ");
+  const problem = new Problem(cause, passing ? "retry" : null);
+  problem.retryAfter = Number(response.headers.get("Retry-After"));
+  throw problem;
 }

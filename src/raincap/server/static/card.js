@@ -1,123 +1,156 @@
-// One photo and all that is shown about it. Names and captions only ever go in as text.
+// One photo: its controls, and its requests to the server.
 
-import { health, upload } from "./api.js";
-import { announce, copy, download, speak } from "./outputs.js";
+import { Problem, firstBytes, health, upload } from "./api.js";
+import { answerInWords, showFindings } from "./findings.js";
+import { announce, copy, download, notify, speak, uniqueStem, whenPressed } from "./outputs.js";
 
 const SETTLE = 350; // Milliseconds. The arrow keys change a slider many times in a row.
 
+/** Its element sends "changed" when work starts or ends, and "removed". */
 export class Card {
-  constructor(file) {
-    this.file = file;
+  shown = {}; // strength, photo, picture, ours, plain, restored
+  strength = 0; // the latest asked for
+  problem = null;
+
+  constructor({ file, name }) {
+    Object.assign(this, { file, name, stem: uniqueStem(name) });
     this.element = document.getElementById("card").content.firstElementChild.cloneNode(true);
     const named = [...this.element.querySelectorAll("[data-part]")];
     const parts = (this.parts = Object.fromEntries(named.map((each) => [each.dataset.part, each])));
-    parts.name.textContent = file.name;
-    this.element.setAttribute("aria-label", file.name);
-    parts.remove.setAttribute("aria-label", `Remove ${file.name}`);
+    parts.name.append(...name.match(/[^_./]*[_./]?/g).flatMap((piece) => [piece, document.createElement("wbr")]));
+    this.element.setAttribute("aria-label", name);
+    parts.remove.setAttribute("aria-label", `Remove ${name}`);
 
-    const stem = file.name.replace(/\.[^.]*$/, "");
     const actions = {
       remove: () => this.remove(),
-      retry: () => (parts.name.focus(), this.run()),
-      copy: () => this.copyCaption(),
-      speak: () => speak(parts.ours.textContent),
-      saveCaption: () => download(new Blob([`${parts.ours.textContent}\n`], { type: "text/plain" }), `${stem}.txt`),
-      saveRestored: () => download(this.restored, `${stem}.restored.png`),
-      saveRainy: () => download(this.rainy, `${stem}.rainy.png`),
+      cancel: () => (parts.name.focus(), this.stop(new Problem("Cancelled.", "retry"))),
+      retry: () => (parts.name.focus(), this.retry()),
+      copy: () => copy(this.shown.ours.caption, parts.copy),
+      speak: () => speak(this.shown.ours.caption),
+      saveCaption: () => download(new Blob([`${this.shown.ours.caption}\n`]), `${this.shownStem}.txt`),
+      saveRestored: () => download(this.shown.restored, `${this.shownStem}.restored.png`),
+      saveRainy: () => download(this.shown.photo, `${this.shownStem}.png`),
     };
-    for (const [name, action] of Object.entries(actions)) {
-      parts[name].onclick = () => Promise.resolve(action()).catch((error) => this.fail(error, { retry: false }));
-    }
-    parts.split.oninput = () => this.showSplit();
-    parts.strength.oninput = () => this.showStrength();
+    for (const [part, action] of Object.entries(actions)) whenPressed(parts[part], action);
+    parts.asking.onsubmit = (event) => (event.preventDefault(), this.answer(parts.question.value.trim()));
+    whenSlid(parts.split, () => this.showSplit());
+    whenSlid(parts.strength, () => this.showStrength());
     parts.strength.onchange = () => {
       clearTimeout(this.timer);
-      this.timer = setTimeout(() => this.run(), SETTLE);
+      this.timer = setTimeout(() => Number(parts.strength.value) === this.strength || this.run(), SETTLE);
     };
-    this.showSplit();
-    this.showStrength();
+    this.show({});
   }
 
-  /** Ask for everything again. Whatever an earlier run still waits for is dropped. */
-  async run() {
-    this.controller?.abort();
-    const controller = (this.controller = new AbortController());
-    const { parts } = this;
-    const onBusy = () => (parts.step.textContent = "The server is busy. Waiting…");
-    const ask = async (route, photo) => {
-      const answer = await upload(route, photo, { signal: controller.signal, onBusy });
-      controller.signal.throwIfAborted();
-      return answer;
-    };
-    const strength = parts.strength.value / 100;
-    this.reset(strength ? "Adding rain…" : "Captioning…");
-    try {
+  get shownStem() {
+    return this.shown.strength ? `${this.stem}.rain${this.shown.strength}` : this.stem;
+  }
+
+  /** As `raincap caption` writes it. A caption of the photo with rain added goes under that photo's name. */
+  get row() {
+    const path = this.shown.strength ? `${this.shownStem}.png` : this.name;
+    if (!this.shown.ours) return { path, error: this.problem?.message ?? "Not captioned yet." };
+    const { doubt, ...fields } = this.shown.ours;
+    return { path, ...fields };
+  }
+
+  /** Ask for everything. The first results are shown as they come; later ones replace them only once complete. */
+  run() {
+    const strength = (this.strength = Number(this.parts.strength.value));
+    return this.attempt(strength ? "Adding rain…" : "Captioning…", async (ask, signal) => {
       const server = await health();
       if (this.file.size > server.max_body) {
-        throw new Error(`The file is larger than this server's limit of ${server.max_body / 1e6} MB.`);
+        throw new Problem(`The file is larger than this server's limit of ${server.max_body / 1e6} MB.`);
       }
-      const photo = strength ? await ask(`rain?strength=${strength}`, this.file) : this.file;
-      // Browsers cannot show every format that the server reads, such as TIFF and HEIC.
-      await show(parts.rainy, photo, controller).catch(async () => {
-        await show(parts.rainy, await ask("rain?strength=0", photo), controller);
+      const photo = strength ? await ask(`rain?strength=${strength / 100}`, this.file) : this.file;
+      const original = async () => (this.original ??= await ask("caption", this.file));
+      // Rain on a blank frame gives the model streaks to guess from.
+      const subject = strength && !(await original()).blank ? photo : this.file;
+      signal.throwIfAborted();
+      this.parts.step.textContent = "Captioning…";
+      const steps = Object.entries({
+        picture: strength ? photo : viewable(photo, ask),
+        ours: subject === this.file ? original() : ask("caption", subject),
+        restored: server.restorer ? ask("derain", photo) : null,
+        plain: ask("caption?method=plain", subject),
       });
-      this.rainy = photo;
-      parts.picture.hidden = parts.findings.hidden = false;
-      parts.saveRainy.hidden = !strength;
-      parts.step.textContent = "Captioning…";
-      await this.track([
-        ask("caption", photo).then((result) => this.showCaption(result)),
-        server.restorer && ask("derain", photo).then((restored) => this.showRestored(restored, controller)),
-        ask("caption?method=plain", photo).then((result) => (parts.plain.textContent = result.caption)),
-      ]);
-    } catch (error) {
-      if (controller.signal.aborted) return;
-      controller.abort();
-      this.fail(error, { retry: true });
-    }
-    if (this.controller !== controller) return;
-    parts.working.hidden = true;
-    this.element.classList.remove("busy");
+      const found = { strength, photo };
+      const first = !this.shown.ours;
+      const arrivals = steps.map(async ([name, step]) => {
+        found[name] = await step;
+        signal.throwIfAborted();
+        this.parts.progress.value += 1 / steps.length;
+        if (first) this.show(found);
+      });
+      await Promise.all(arrivals);
+      this.show(found);
+      const warning = this.parts.doubt.hidden ? "" : this.parts.doubt.textContent;
+      announce(`${this.name}: ${found.ours.caption} ${warning}`);
+    });
   }
 
-  reset(step) {
+  answer(question) {
+    if (!question) return;
+    this.parts.answer.textContent = "";
+    this.parts.strength.value = this.strength = this.shown.strength; // They differ if adding rain failed.
+    this.showStrength();
+    this.parts.question.focus(); // The button is about to be disabled.
+    return this.attempt("Asking…", async (ask) => {
+      const subject = this.shown.ours.blank ? this.file : this.shown.photo;
+      const result = await ask(`caption?${new URLSearchParams({ prompt: question })}`, subject);
+      this.parts.answer.textContent = answerInWords(result);
+    });
+  }
+
+  /** Do `work`, which `retry` then repeats. Whatever earlier work still waits for is dropped. */
+  async attempt(step, work) {
+    this.controller?.abort();
+    const { signal } = (this.controller = new AbortController());
+    const onBusy = () => (this.parts.step.textContent = "The server is busy. Waiting…");
+    const ask = async (route, photo) => {
+      const answer = await upload(route, photo, { signal, onBusy });
+      signal.throwIfAborted();
+      return answer;
+    };
+    this.retry = () => this.attempt(step, work);
+    this.parts.step.textContent = step;
+    this.parts.progress.removeAttribute("value");
+    this.showState(true, null);
+    const problem = await work(ask, signal).then(() => null, (error) => signal.aborted || Problem.of(error));
+    if (signal.aborted) return;
+    this.stop(problem);
+    if (problem && problem.remedy !== "key") this.pointOut();
+  }
+
+  stop(problem) {
+    this.controller.abort();
+    this.showState(false, problem);
+  }
+
+  /** Bring the error into view, but never pull the reader away from another photo. */
+  pointOut() {
+    const { top, bottom } = this.element.getBoundingClientRect();
+    if (bottom > 0 && top < innerHeight) this.parts.failure.scrollIntoView({ block: "nearest" });
+    else notify(`${this.name}: ${this.problem.message}`);
+  }
+
+  show(found) {
+    if (found.photo !== this.shown.photo) this.parts.answer.textContent = "";
+    this.shown = found;
+    this.parts.saveRainy.hidden = !found.strength;
+    showFindings(this.parts, found);
+  }
+
+  showState(busy, problem) {
     const { parts } = this;
-    this.failed = false;
-    this.element.classList.add("busy");
-    parts.step.textContent = step;
-    parts.working.querySelector("progress").removeAttribute("value");
-    parts.working.hidden = false;
-    parts.failure.hidden = parts.overlay.hidden = parts.blank.hidden = parts.saveRainy.hidden = true;
-    parts.picture.hidden = parts.findings.hidden = !this.rainy;
-    parts.plain.textContent = parts.ours.textContent = parts.error.textContent = "";
-    for (const name of ["copy", "speak", "saveCaption", "saveRestored"]) parts[name].disabled = true;
-    for (const name of ["visibility", "confidence"]) this.showGauge(name, null, "…");
-  }
-
-  track(steps) {
-    const bar = this.parts.working.querySelector("progress");
-    return Promise.all(steps.filter(Boolean).map((step) => step.then(() => (bar.value += 1))));
-  }
-
-  showCaption({ caption, visibility, confidence, blank }) {
-    const { parts } = this;
-    parts.ours.textContent = caption;
-    parts.blank.hidden = !blank;
-    this.showGauge("visibility", visibility);
-    this.showGauge("confidence", confidence);
-    for (const name of ["copy", "speak", "saveCaption"]) parts[name].disabled = false;
-    announce(`${this.file.name}: ${caption}`);
-  }
-
-  async showRestored(restored, controller) {
-    await show(this.parts.restored, restored, controller);
-    this.restored = restored;
-    this.parts.overlay.hidden = this.parts.saveRestored.disabled = false;
-  }
-
-  showGauge(name, share, otherwise = "unknown") {
-    this.parts[name].textContent = share === null ? otherwise : `${Math.round(100 * share)}%`;
-    this.parts[`${name}Bar`].style.setProperty("--share", share ?? 0);
+    this.problem = problem;
+    this.element.classList.toggle("busy", busy);
+    parts.working.hidden = !busy;
+    parts.ask.disabled = busy || !this.shown.ours;
+    parts.failure.hidden = !problem;
+    parts.retry.hidden = problem?.remedy !== "retry";
+    parts.error.textContent = problem?.message ?? "";
+    this.element.dispatchEvent(new Event("changed"));
   }
 
   showSplit() {
@@ -132,39 +165,37 @@ export class Card {
     strength.setAttribute("aria-valuetext", strengthText.textContent);
   }
 
-  async copyCaption() {
-    await copy(this.parts.ours);
-    announce("Caption copied.");
-    this.parts.copy.textContent = "Copied";
-    setTimeout(() => (this.parts.copy.textContent = "Copy caption"), 2000);
-  }
-
-  fail(error, { retry }) {
-    this.failed ||= retry;
-    this.parts.failure.hidden = false;
-    this.parts.retry.hidden = !this.failed;
-    this.parts.error.textContent = error.message;
-  }
-
   remove() {
     clearTimeout(this.timer);
     this.controller.abort();
-    for (const image of [this.parts.rainy, this.parts.restored]) URL.revokeObjectURL(image.src);
+    this.show({});
     const neighbour = this.element.nextElementSibling ?? this.element.previousElementSibling;
     (neighbour?.querySelector("h2") ?? document.getElementById("choose")).focus();
-    this.element.dispatchEvent(new Event("removed"));
     this.element.remove();
-    announce(`Removed ${this.file.name}.`);
+    this.element.dispatchEvent(new Event("removed"));
+    announce(`Removed ${this.name}.`);
   }
 }
 
-async function show(image, blob, { signal }) {
-  signal.throwIfAborted();
+/** A finger moves a slider as it lands. If it then scrolls the page instead, the slider goes back. */
+function whenSlid(slider, show) {
+  let before;
+  slider.oninput = show;
+  slider.onpointerdown = () => (before = slider.value);
+  slider.onpointercancel = () => ((slider.value = before), show());
+  show();
+}
+
+/** Only a JPEG looks the same in every browser as to the model. Others may be unknown to it, or shown unturned. */
+async function viewable(file, ask) {
+  const [first, second] = await firstBytes(file);
+  const isJpeg = first === 0xff && second === 0xd8;
+  return isJpeg && (await loads(file)) ? file : ask("rain?strength=0", file);
+}
+
+async function loads(file) {
+  const image = Object.assign(new Image(), { src: URL.createObjectURL(file) });
+  const { type } = await new Promise((resolve) => (image.onload = image.onerror = resolve));
   URL.revokeObjectURL(image.src);
-  await new Promise((resolve, reject) => {
-    image.onload = resolve;
-    image.onerror = () => reject(new Error("This browser cannot show the image."));
-    image.src = URL.createObjectURL(blob);
-  });
-  signal.throwIfAborted();
+  return type === "load";
 }

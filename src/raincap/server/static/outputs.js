@@ -1,4 +1,22 @@
-// Ways for a result to leave the page.
+// Ways for a result to leave the page, and for a message to reach the user.
+
+import { Problem } from "./api.js";
+
+/** Show an error where it is in view, until it is dismissed or replaced. */
+export function notify(text) {
+  document.getElementById("notice").textContent = text;
+}
+
+export function whenPressed(button, action) {
+  button.onclick = async () => {
+    notify("");
+    try {
+      await action();
+    } catch (error) {
+      notify(Problem.of(error).message);
+    }
+  };
+}
 
 /** Tell a screen reader. */
 export function announce(text) {
@@ -7,11 +25,35 @@ export function announce(text) {
   setTimeout(() => line.remove(), 20_000);
 }
 
-export async function copy(element) {
-  if (navigator.clipboard) return navigator.clipboard.writeText(element.textContent);
-  // Over plain HTTP, as from a phone, browsers have only the old way.
-  getSelection().selectAllChildren(element);
-  if (!document.execCommand("copy")) throw new Error("The browser did not allow copying.");
+/** `button` says for a moment that it is done. */
+export async function copy(text, button) {
+  const copied = await navigator.clipboard?.writeText(text).then(() => true, () => false);
+  if (!copied && !copyTheOldWay(text)) throw new Problem("The browser did not allow copying.");
+  announce("Copied.");
+  button.dataset.label ??= button.textContent;
+  button.textContent = "Copied";
+  setTimeout(() => (button.textContent = button.dataset.label), 2000);
+}
+
+/** Over plain HTTP, as from a phone, browsers have no other. */
+function copyTheOldWay(text) {
+  const holder = Object.assign(document.createElement("pre"), { textContent: text, className: "unseen" });
+  document.body.append(holder);
+  getSelection().selectAllChildren(holder);
+  const copied = document.execCommand("copy");
+  holder.remove();
+  return copied;
+}
+
+const stems = new Set();
+
+/** For downloads. Every pasted photo is called image.png, and a.jpg may come with a.png. */
+export function uniqueStem(name) {
+  const plain = name.replace(/\.[^./]*$/, "").replaceAll("/", "_") || "photo";
+  let stem = plain;
+  for (let number = 2; stems.has(stem.toLowerCase()); number++) stem = `${plain}-${number}`;
+  stems.add(stem.toLowerCase());
+  return stem;
 }
 
 export function download(blob, name) {
@@ -22,7 +64,7 @@ export function download(blob, name) {
 
 export function speak(text) {
   return new Promise((resolve, reject) => {
-    const fail = () => reject(new Error("This browser has no English voice on the device to read with."));
+    const fail = () => reject(new Problem("This browser has no English voice on the device to read with."));
     // Some voices send the text to their maker. A browser that lists none yet uses the system's.
     const voices = window.speechSynthesis?.getVoices();
     const local = voices?.filter((voice) => voice.localService && voice.lang.startsWith("en"));

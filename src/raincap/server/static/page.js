@@ -1,22 +1,31 @@
-// The ways for photos to come in, and the API key.
+// The ways for photos to come in, what is done to all of them at once, and the API key.
 
-import { checkKey, health, useKey } from "./api.js";
+import { Problem, checkKey, health, useKey } from "./api.js";
 import { Card } from "./card.js";
-import { announce } from "./outputs.js";
+import { droppedPhotos } from "./dropped.js";
+import { announce, copy, download, notify, whenPressed } from "./outputs.js";
+import { asCsv, asJsonLines, asText } from "./table.js";
 
 const byId = (id) => document.getElementById(id);
-const notify = (text) => (byId("notice").textContent = text);
-const cards = new Set();
+const named = (files) => [...files].map((file) => ({ file, name: file.name }));
+let cards = []; // in the page's order
 
-function add(files) {
-  notify(files.length ? "" : "That was not a file. Save the image first, or copy the image itself.");
-  if (!files.length) return;
-  const added = [...files].map((file) => new Card(file));
+function add(photos) {
+  notify(photos.length ? "" : "That was not a file. Save the image first, or copy the image itself.");
+  if (!photos.length) return;
+  const added = photos.map((photo) => new Card(photo));
+  cards = [...added, ...cards];
   byId("cards").prepend(...added.map((card) => card.element));
-  announce(`Captioning ${added.length === 1 ? added[0].file.name : `${added.length} photos`}.`);
+  announce(`Captioning ${added.length === 1 ? added[0].name : `${added.length} photos`}.`);
   for (const card of added) {
-    cards.add(card);
-    card.element.addEventListener("removed", () => cards.delete(card));
+    card.element.addEventListener("changed", () => {
+      if (card.problem?.remedy === "key") askForKey();
+      showSummary();
+    });
+    card.element.addEventListener("removed", () => {
+      cards = cards.filter((other) => other !== card);
+      showSummary();
+    });
     card.run();
   }
   added[0].element.scrollIntoView({ block: "nearest" });
@@ -25,13 +34,13 @@ function add(files) {
 for (const [button, input] of [["choose", "files"], ["photograph", "camera"]]) {
   byId(button).onclick = () => byId(input).click();
   byId(input).onchange = ({ target }) => {
-    if (target.files.length) add(target.files);
+    if (target.files.length) add(named(target.files));
     target.value = ""; // Or choosing the same file again would not count as a change.
   };
 }
 
-document.addEventListener("paste", (event) => {
-  if (event.target !== byId("key")) add(event.clipboardData.files);
+document.addEventListener("paste", ({ target, clipboardData: { files } }) => {
+  if (files.length || !target.matches("input:read-write")) add(named(files));
 });
 document.addEventListener("dragover", (event) => {
   event.preventDefault();
@@ -41,8 +50,39 @@ document.addEventListener("dragleave", () => byId("drop").classList.remove("over
 document.addEventListener("drop", (event) => {
   event.preventDefault();
   byId("drop").classList.remove("over");
-  add(event.dataTransfer.files);
+  droppedPhotos(event.dataTransfer).then(add, (error) => notify(Problem.of(error).message));
 });
+
+const rows = () => cards.map((card) => card.row);
+const needing = (remedy) => cards.filter((card) => card.problem?.remedy === remedy);
+const timestamp = () => new Date().toLocaleString("sv").replace(/\D/g, "-"); // Swedish puts the year first.
+const saveAll = (text, suffix) => download(new Blob([text]), `raincap-${timestamp()}.${suffix}`);
+
+whenPressed(byId("copy-all"), () => copy(asText(rows()), byId("copy-all")));
+whenPressed(byId("save-csv"), () => saveAll(asCsv(rows()), "csv"));
+whenPressed(byId("save-jsonl"), () => saveAll(asJsonLines(rows()), "jsonl"));
+whenPressed(byId("retry-all"), () => {
+  byId("summary").focus();
+  for (const card of needing("retry")) card.retry();
+});
+whenPressed(byId("dismiss"), () => notify(""));
+
+function showSummary() {
+  const done = cards.filter((card) => card.shown.ours).length;
+  const failed = cards.filter((card) => card.problem).length;
+  byId("all").hidden = !cards.length;
+  byId("summary").textContent = `${done} of ${cards.length} captioned${failed ? `, ${failed} with an error` : ""}`;
+  byId("copy-all").disabled = !done;
+  byId("retry-all").hidden = !needing("retry").length;
+  // The results are nowhere but on this page.
+  byId("reference").target = cards.length ? "_blank" : "";
+  window.onbeforeunload = cards.length ? (event) => event.preventDefault() : null;
+}
+
+function askForKey() {
+  byId("key-form").hidden = false;
+  byId("key").focus();
+}
 
 byId("key-form").onsubmit = async (event) => {
   event.preventDefault();
@@ -50,16 +90,17 @@ byId("key-form").onsubmit = async (event) => {
   try {
     await checkKey();
   } catch (error) {
-    return notify(error.message);
+    return notify(error.remedy === "key" ? "The server did not accept that key." : Problem.of(error).message);
   }
   notify("");
+  byId("key-form").reset();
   byId("key-form").hidden = true;
   byId("choose").focus();
   announce("The key is accepted.");
-  for (const card of cards) if (card.failed) card.run();
+  for (const card of needing("key")) card.retry();
 };
 
 health().then(
-  (server) => (byId("key-form").hidden = !server.needs_key),
-  (error) => notify(error.message),
+  (server) => server.needs_key && askForKey(),
+  (error) => notify(Problem.of(error).message),
 );
