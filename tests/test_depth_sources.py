@@ -32,6 +32,13 @@ def test_the_prior_leaves_depth_to_the_weather():
         ("a.pgm", DEEP),
         ("a.tiff", DEEP),
         ("a.tiff", DEEP / np.float32(77)),
+        ("a.tiff", DEEP * np.float32(1000)),
+        ("a.tiff", DEEP.astype(np.int32) * 1000),
+        ("a.tiff", DEEP / 64),
+        ("a.pfm", DEEP / np.float32(77)),
+        ("a.jpg.png", DEEP),
+        ("a_depth.png", DEEP),
+        ("a.npy", np.dstack([DEEP] * 3)),
         ("a.npy", DEEP / 64),
         ("a.npy", DEEP[None].astype(">i4")),
         ("a.npy", np.asfortranarray(DEEP[..., None])),
@@ -42,6 +49,14 @@ def test_maps_keep_their_precision(tmp_path, name, values):
     depth = depth_of(tmp_path)
     assert depth.dtype == np.float32
     np.testing.assert_array_equal(depth, values[..., 0] if values.shape[-1] == 3 else values.squeeze())
+
+
+def test_an_archive_wins_over_its_preview_and_inverse_depth_may_be_negative(tmp_path):
+    np.savez_compressed(tmp_path / "a.npz", depth=DEEP, focal_length=1)
+    PHOTO.save(tmp_path / "a.png")
+    np.testing.assert_array_equal(depth_of(tmp_path), DEEP)
+    cv2.imwrite(str(tmp_path / "b.tiff"), np.float32([[-30, -3]]))
+    np.testing.assert_allclose(depth_of(tmp_path, "b.jpg", bright_is_near=True), [[1, 0.1]])
 
 
 def test_a_map_is_turned_upright_like_its_photo(tmp_path):
@@ -75,7 +90,11 @@ def test_maps_are_matched_by_the_longest_end_of_the_path(tmp_path):
         (lambda at: np.save(at / "a.npy", [[1e300]]), "infinite"),
         (lambda at: np.save(at / "a.npy", [[1, -1]]), "negative"),
         (lambda at: np.save(at / "a.npy", [[0, 0]]), "zero everywhere"),
-        (lambda at: np.save(at / "a.npy", np.ones((2, 2, 3))), "shape"),
+        (lambda at: np.save(at / "a.npy", np.ones((2, 2, 5))), "shape"),
+        (lambda at: np.save(at / "a.npy", np.asarray(PHOTO) / 255), "in colour"),
+        (lambda at: np.savez(at / "a.npz", DEEP, DEEP), "none is called 'depth'"),
+        (lambda at: np.savez(at / "a.npz", np.array([[{}]])), "not a readable array"),
+        (lambda at: (at / "a.tif").write_bytes(b"II*\0"), "damaged"),
         (lambda at: np.save(at / "a.npy", np.array([[{}]])), "not a readable array"),
         (lambda at: (at / "a.npy").write_bytes(b""), "not a readable array"),
         (lambda at: (at / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n"), "damaged"),

@@ -246,3 +246,10 @@ def test_severity_multiplies_the_same_streaks(place, layer):
 def test_add_rain_refuses_a_severity_out_of_range(severity):
     with pytest.raises(raincap.UsageError, match="severity"):
         raincap.add_rain(photo(), severity=severity)
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_photo_made_in_bands_is_the_photo_made_at_once(name, monkeypatch):
+    whole = rain_on(photo(), name, 3)[1].rainy
+    monkeypatch.setattr("raincap.weather.fields._BAND", 7 * photo().width)
+    np.testing.assert_array_equal(raincap.add_rain(photo(), weather=name, seed=3), np.rint(whole * 255))

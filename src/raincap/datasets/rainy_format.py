@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from raincap.datasets.records import read_text
 from raincap.errors import DataError, ImageError
-from raincap.storage import write_atomically
+from raincap.storage import atomic_path, write_atomically
 from raincap.weather.equation import Pixels
 
 FORMAT_VERSION = 1
@@ -103,13 +103,23 @@ def _row(entry: Entry, captioned: bool) -> dict[str, Any]:
 
 
 def write_layer(path: Path, layer: Pixels, scale: float = 1.0) -> None:
-    """Store 0..`scale` as a 16-bit PNG. OpenCV writes it, because Pillow has no 16-bit colour."""
+    """Store 0..`scale` as a 16-bit PNG."""
+    write_levels(path, to_levels(layer, scale))
+
+
+def to_levels(layer: Pixels, scale: float = 1.0) -> NDArray[np.uint16]:
+    """0..`scale` in 16 bits, with the channels in OpenCV's order."""
     levels = layer * np.float32(WHITE / scale)
-    stored = np.rint(levels.clip(0, WHITE, out=levels), out=levels).astype(np.uint16)
-    written, encoded = cv2.imencode(".png", np.atleast_3d(stored)[..., ::-1])
+    return np.atleast_3d(np.rint(levels.clip(0, WHITE, out=levels), out=levels).astype(np.uint16))[..., ::-1]
+
+
+def write_levels(path: Path, levels: NDArray[np.uint16]) -> None:
+    """OpenCV writes it, because Pillow has no 16-bit colour."""
+    written, encoded = cv2.imencode(".png", levels)
     if not written:
         raise ImageError(f"{path}: is too long to be stored as a 16-bit PNG")
-    write_atomically(path, encoded.tobytes())
+    with atomic_path(path) as partial:
+        partial.write_bytes(encoded.data)
 
 
 def read_layer(path: Path) -> NDArray[np.uint16]:

@@ -10,10 +10,10 @@ from typing import Any
 import cv2
 from PIL import Image
 
-from raincap.datasets.rainy_format import Made, Settings, write_layer
-from raincap.errors import ImageError
-from raincap.media.images import from_float, load_image, save_png
-from raincap.weather.api import rain_on
+from raincap.datasets.rainy_format import Made, Settings, to_levels, write_levels
+from raincap.errors import ImageError, enough_memory
+from raincap.media.images import count_pixels, load_image, save_png
+from raincap.weather.api import Shower
 from raincap.weather.depth_sources import DepthSource
 from raincap.weather.equation import Pixels
 from raincap.weather.synthesis import Weather
@@ -24,27 +24,30 @@ _turn = threading.Lock()
 
 def make_photo(path: Path, files: Mapping[str, Path], settings: Settings, source: DepthSource) -> Made:
     """Write `files`, which holds a path for "rainy" and, in a data set, for every other part."""
-    photo = load_image(path)
-    with _turn if photo.width * photo.height > _LARGE else nullcontext():
+    pixels = count_pixels(path)
+    with _turn if pixels is None or pixels > _LARGE else nullcontext():
+        photo = load_image(path)
         try:
-            return _write(photo, source(photo, path), files, settings)
-        except MemoryError as error:
-            raise ImageError(f"{path}: not enough memory to rain on it") from error
+            with enough_memory(path, "rain on it"):
+                return _write(photo, source(photo, path), files, settings)
         except cv2.error as error:
             raise ImageError(f"{path}: cannot rain on {photo.width}×{photo.height} pixels ({error})") from error
 
 
 def _write(photo: Image.Image, depth: Pixels | None, files: Mapping[str, Path], settings: Settings) -> Made:
-    weather, parts = rain_on(photo, settings.weather, settings.seed, depth)
-    scale = max(1.0, float(parts.streaks.max()))
+    shower = Shower(photo, settings.weather, settings.seed, depth)
+    parameters = _parameters(shower.sky.weather)
+    scale = 1.0
+    if shower.sky.near is not None:  # Only streaks in front of the veil take S past white.
+        scale = max(scale, *(float(shower.parts(rows).streaks.max()) for rows in shower.bands))
     if settings.layers:
         save_png(photo, files["clean"])
-        write_layer(files["light"], parts.light)
-        write_layer(files["transmission"], parts.transmission)
-        write_layer(files["streaks"], parts.streaks, scale)
-        write_layer(files["depth"], parts.depth)
-    save_png(from_float(parts.rainy), files["rainy"])
-    return Made(width=photo.width, height=photo.height, streak_scale=scale, parameters=_parameters(weather))
+        write_levels(files["light"], shower.gather(lambda rows: to_levels(shower.sky.light(rows))))
+        write_levels(files["transmission"], shower.gather(lambda rows: to_levels(shower.sky.transmission(rows))))
+        write_levels(files["streaks"], shower.gather(lambda rows: to_levels(shower.parts(rows).streaks, scale)))
+        write_levels(files["depth"], shower.gather(lambda rows: to_levels(shower.sky.depth[rows])))
+    save_png(shower.photograph(), files["rainy"])
+    return Made(width=photo.width, height=photo.height, streak_scale=scale, parameters=parameters)
 
 
 def _parameters(weather: Weather) -> dict[str, Any]:

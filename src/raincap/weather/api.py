@@ -1,15 +1,19 @@
 """Weather on one photo, by preset name and seed."""
 
 import hashlib
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from raincap.errors import UsageError
-from raincap.media.images import ImageSource, from_float, load_image, to_float
+from raincap.media.images import ImageSource, load_image, to_float
 from raincap.weather.equation import Pixels
+from raincap.weather.fields import bands
 from raincap.weather.presets import find_preset
-from raincap.weather.synthesis import Rendering, Weather, render
+from raincap.weather.synthesis import Rendering, Sky, Weather, draw_sky, render
 
 
 def rain_on(
@@ -20,6 +24,48 @@ def rain_on(
     The draw depends on the seed and the photo's pixels alone. So each photo of a set gets its own rain,
     whatever its name, its place in the set or the process that makes it.
     """
+    weather, rng, depth = _draw(photo, preset, seed, depth, severity)
+    return weather, render(to_float(photo), weather, rng, depth)
+
+
+class Shower:
+    """What `rain_on` gives, made a band of rows at a time, for photos of any size."""
+
+    def __init__(
+        self, photo: Image.Image, preset: str, seed: int, depth: Pixels | None = None, *, severity: float = 1.0
+    ) -> None:
+        weather, rng, depth = _draw(photo, preset, seed, depth, severity)
+        self.photo = photo
+        self.sky: Sky = draw_sky(to_float(photo), weather, rng, depth)
+        self.bands = list(bands(photo.height, photo.width))
+
+    def parts(self, rows: slice) -> Rendering:
+        """Those rows, before the camera's effects."""
+        box = (0, rows.start, self.photo.width, min(rows.stop, self.photo.height))
+        return self.sky.over(to_float(self.photo.crop(box)), rows)
+
+    def gather(self, band: Callable[[slice], NDArray[Any]]) -> NDArray[Any]:
+        """The whole of an array, from a function that gives its rows."""
+        kind = band(slice(0, 1))
+        whole = np.empty((self.photo.height, *kind.shape[1:]), kind.dtype)
+        for rows in self.bands:
+            whole[rows] = band(rows)
+        return whole
+
+    def photograph(self) -> Image.Image:
+        """The rainy photo. This ends the shower, to make room for the camera's effects."""
+        camera, rng = self.sky.weather.camera, self.sky.for_camera
+        return Image.fromarray(camera.levels(self._last_scene(), rng))
+
+    def _last_scene(self) -> Pixels:
+        scene = self.gather(lambda rows: self.parts(rows).rainy)
+        del self.sky
+        return scene
+
+
+def _draw(
+    photo: Image.Image, preset: str, seed: int, depth: Pixels | None, severity: float
+) -> tuple[Weather, np.random.Generator, Pixels | None]:
     if seed < 0:
         raise UsageError(f"The seed must not be negative, but is {seed}.")
     if depth is not None:
@@ -27,8 +73,7 @@ def rain_on(
         if depth.ndim != 2 or not depth.size or not np.isfinite(depth).all() or depth.min() < 0:
             raise UsageError("depth must be a 2-D array of finite numbers, none of them negative.")
     rng = np.random.default_rng([seed, int.from_bytes(hashlib.sha256(photo.tobytes()).digest()[:8])])
-    weather = find_preset(preset)(rng).scaled(severity)
-    return weather, render(to_float(photo), weather, rng, depth)
+    return find_preset(preset)(rng).scaled(severity), rng, depth
 
 
 def add_rain(
@@ -38,4 +83,4 @@ def add_rain(
 
     `severity` multiplies the veil's thickness and the streaks' brightness, and leaves the rest as the seed drew it.
     """
-    return from_float(rain_on(load_image(image), weather, seed, depth, severity=severity)[1].rainy)
+    return Shower(load_image(image), weather, seed, depth, severity=severity).photograph()

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 
 from raincap.weather.equation import Pixels
-from raincap.weather.fields import blur, photo_scale, resize, shrunk
+from raincap.weather.fields import bands, blur, photo_scale, resize, shrunk
 
 _JPEG_MAX_SIDE = 65_500
 
@@ -21,6 +22,9 @@ class Camera:
 
     def record(self, scene: Pixels, rng: np.random.Generator) -> Pixels:
         """The scene as this camera stores it: clipped, and rounded to 8 bits."""
+        return self.levels(scene, rng) / np.float32(255)
+
+    def levels(self, scene: Pixels, rng: np.random.Generator) -> NDArray[np.uint8]:
         height, width = scene.shape[:2]
         if self.lens_drops:
             scene = _through_drops(scene, self.lens_drops, rng)
@@ -29,11 +33,13 @@ class Camera:
             scene = scene + self.noise * rng.standard_normal(scene.shape, dtype=np.float32)
         if self.shrink > 1:
             scene = resize(resize(scene, *shrunk(height, width, self.shrink)), height, width)
-        stored = np.rint(scene.clip(0, 1) * 255).astype(np.uint8)
+        stored = np.empty(scene.shape, np.uint8)
+        for rows in bands(height, width):
+            stored[rows] = np.rint(scene[rows].clip(0, 1) * 255)
         if self.jpeg is not None and max(height, width) <= _JPEG_MAX_SIDE:
             _, encoded = cv2.imencode(".jpg", stored[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, self.jpeg])
             stored = cv2.imdecode(encoded, cv2.IMREAD_COLOR)[..., ::-1]
-        return stored / np.float32(255)
+        return stored
 
 
 def _through_drops(scene: Pixels, count: int, rng: np.random.Generator) -> Pixels:
@@ -50,4 +56,7 @@ def _through_drops(scene: Pixels, count: int, rng: np.random.Generator) -> Pixel
         cover[inside] = rng.uniform(0.5, 0.95)
     seen = cv2.remap(small, seen_x, seen_y, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT)
     alpha = resize(blur(cover, 0.7), height, width)[..., None]
-    return scene + alpha * (resize(blur(seen, 0.9), height, width) + 0.06 - scene)
+    through = resize(blur(seen, 0.9), height, width)
+    for band in bands(height, width):
+        through[band] = scene[band] + alpha[band] * (through[band] + 0.06 - scene[band])
+    return through

@@ -2,17 +2,20 @@
 
 import os
 import re
-import unicodedata
+import zipfile
 from collections.abc import Callable
+from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import cv2
 import numpy as np
 from PIL import Image
 
-from raincap.errors import ImageError, UsageError
-from raincap.media.formats import SUFFIXES
-from raincap.media.images import MAX_PIXELS, load_image
+from raincap.errors import ImageError, UsageError, is_out_of_memory
+from raincap.media.formats import HEADER_BYTES, SUFFIXES, identify
+from raincap.media.images import MAX_PIXELS, count_pixels, load_image
+from raincap.media.names import composed, is_hidden
 from raincap.weather.equation import Pixels
 
 # Gives a 2-D map of any size that is larger where the scene is farther, or None for the built-in prior.
@@ -22,6 +25,7 @@ RECOMMENDED_MODEL = "depth-anything/Depth-Anything-V2-Small-hf"
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _NEAREST = 0.1  # Inverse depth has no unit, so its nearest point is put at this share of its farthest.
+_ARRAYS = (".npy", ".npz", ".pfm")  # In order of preference, and all before an image, which may be a preview.
 _GREY_SLACK = 8  # 8-bit levels by which lossy compression may part the channels of a grey map.
 
 
@@ -65,10 +69,13 @@ class DepthMaps:
             Path(parent, name)
             for parent, _, names in os.walk(folder)
             for name in names
-            if Path(name).suffix.lower() in SUFFIXES | {".npy"} and not name.startswith(".")
+            if Path(name).suffix.lower() in SUFFIXES.union(_ARRAYS)
+            and not any(map(is_hidden, Path(parent, name).relative_to(folder).parts))
         )
         if not self.files:
-            raise UsageError(f"{folder} holds neither depth maps (images or .npy files) nor a depth model.")
+            raise UsageError(
+                f"{folder} holds neither depth maps (images, or .npy, .npz or .pfm files) nor a depth model."
+            )
         self._by_place: dict[tuple[str, ...], list[Path]] = {}
         for file in self.files:
             self._by_place.setdefault(_place(file.relative_to(folder)), []).append(file)
@@ -76,7 +83,7 @@ class DepthMaps:
     def __call__(self, photo: Image.Image, path: Path) -> Pixels:
         file = self._find(path)
         try:
-            values = _read_array(file) if file.suffix.lower() == ".npy" else _read_picture(file)
+            values = _read_array(file) if file.suffix.lower() in (".npy", ".npz") else _read_picture(file)
             if not np.isfinite(values).all():
                 raise ImageError(f"{file}: holds NaN or infinite values")
             if self.bright_is_near:
@@ -89,10 +96,11 @@ class DepthMaps:
 
     def _find(self, path: Path) -> Path:
         """The map that shares the longest end of the photo's path. An array wins over its preview."""
-        place = _place(Path(os.path.abspath(path)))  # noqa: PTH100  A link keeps its own name.
-        for start in range(len(place)):
-            files = self._by_place.get(place[start:], [])
-            files = [file for file in files if file.suffix.lower() == ".npy"] or files
+        *folders, stem = _place(Path(os.path.abspath(path)))  # noqa: PTH100  A link keeps its own name.
+        for name, start in product((stem, composed(path.name), f"{stem}_depth"), range(len(folders) + 1)):
+            files = self._by_place.get((*folders[start:], name), [])
+            for suffix in _ARRAYS:
+                files = [file for file in files if file.suffix.lower() == suffix] or files
             if len(files) > 1:
                 raise ImageError(f"{path}: has several depth maps, {' and '.join(map(str, files))}")
             if files:
@@ -101,30 +109,58 @@ class DepthMaps:
 
 
 def _place(path: Path) -> tuple[str, ...]:
-    return tuple(unicodedata.normalize("NFC", part) for part in (*path.parent.parts, path.stem))
+    return tuple(map(composed, (*path.parent.parts, path.stem)))
 
 
 def _read_array(file: Path) -> Pixels:
-    try:
-        array: np.ndarray = np.lib.format.open_memmap(file, mode="r")  # Never unpickles. Reads only the header yet.
+    try:  # Neither way unpickles, and a memory map reads only the header yet.
+        array = _unzip(file) if file.suffix.lower() == ".npz" else np.lib.format.open_memmap(file, mode="r")
     except Exception as error:  # A damaged header raises whatever its parser does.
+        if isinstance(error, ImageError) or is_out_of_memory(error):
+            raise
         raise ImageError(f"{file}: not a readable array of numbers ({error})") from error
-    shape = array.shape
-    if array.ndim == 4 and shape[0] == 1:  # A batch of one, as a depth model gives it.
-        array = array[0]
-    if array.ndim == 3 and 1 in (array.shape[0], array.shape[2]):
-        array = array[..., 0] if array.shape[2] == 1 else array[0]
-    if array.ndim != 2 or array.dtype.kind not in "uif" or not 0 < array.size <= MAX_PIXELS:
-        raise ImageError(f"{file}: expected H×W numbers, not {array.dtype} of shape {shape}")
-    with np.errstate(over="ignore"):  # What overflows is refused as infinite.
-        return np.array(array, dtype=np.float32, order="C")
+    return _one_channel(array, file)
+
+
+def _unzip(file: Path) -> np.ndarray:
+    with zipfile.ZipFile(file) as archive:
+        names = archive.namelist()
+        if len(names) != 1 and "depth.npy" not in names:
+            raise ImageError(f"{file}: holds {len(names)} arrays, and none is called 'depth'")
+        member = archive.getinfo(names[0] if len(names) == 1 else "depth.npy")
+        if member.file_size > 8 * MAX_PIXELS:
+            raise ImageError(f"{file}: unpacks to more than the limit of {8 * MAX_PIXELS // 1_000_000} MB")
+        with archive.open(member) as content:
+            return np.lib.format.read_array(content, allow_pickle=False)
 
 
 def _read_picture(file: Path) -> Pixels:
-    if np.ptp(np.asarray(load_image(file)), axis=2).max() > _GREY_SLACK:
-        raise ImageError(f"{file}: is in colour; save the depth itself, as grey or as .npy")
-    # load_image has vetted the file, but keeps only 8 bits.
-    values = cv2.imdecode(np.fromfile(file, np.uint8), cv2.IMREAD_ANYDEPTH | cv2.IMREAD_ANYCOLOR)
-    if values is None:
-        raise ImageError(f"{file}: cannot be read at full precision; save it as PNG or .npy")
-    return (values[..., 1] if values.ndim == 3 else values).astype(np.float32)
+    """OpenCV keeps every bit, and reads numbers of any range. `load_image` does neither, but knows what is wrong."""
+    values = None
+    with suppress(OSError, cv2.error):
+        if file.is_file():
+            data = np.fromfile(file, np.uint8)
+            numbers = file.suffix.lower() == ".pfm" or identify(data[:HEADER_BYTES].tobytes()) == "TIFF"
+            if not numbers or (count_pixels(file) or 0) > MAX_PIXELS:
+                load_image(file)
+            values = cv2.imdecode(data, cv2.IMREAD_ANYDEPTH | cv2.IMREAD_ANYCOLOR)
+    return _one_channel(np.asarray(load_image(file)) if values is None else values, file)
+
+
+def _one_channel(array: np.ndarray, file: Path) -> Pixels:
+    shape = array.shape
+    if array.ndim == 4 and shape[0] == 1:  # A batch of one, as a depth model gives it.
+        array = array[0]
+    if array.ndim == 3 and array.shape[2] != 1 and (array.shape[0] == 1 or array.shape[0] == 3 != array.shape[2]):
+        array = array.transpose(1, 2, 0)
+    array = array[..., None] if array.ndim == 2 else array
+    if array.ndim != 3 or array.shape[2] not in (1, 3) or array.dtype.kind not in "uif" or not array.size:
+        raise ImageError(f"{file}: expected H×W numbers, not {array.dtype} of shape {shape}")
+    if array.shape[0] * array.shape[1] > MAX_PIXELS:
+        raise ImageError(f"{file}: is larger than the limit of {MAX_PIXELS // 1_000_000} megapixels")
+    if array.shape[2] == 3:
+        white = np.iinfo(array.dtype).max if array.dtype in (np.uint8, np.uint16) else np.abs(array).max()
+        if np.ptp(array, axis=2).max() > _GREY_SLACK * (white / 255):
+            raise ImageError(f"{file}: is in colour; save the depth itself, as grey or as .npy")
+    with np.errstate(over="ignore"):  # What overflows is refused as infinite.
+        return np.array(array[..., array.shape[2] // 2], dtype=np.float32, order="C")

@@ -1,6 +1,7 @@
 """Small image operations that the parts of the weather share."""
 
 import math
+from collections.abc import Iterator
 
 import cv2
 import numpy as np
@@ -8,10 +9,17 @@ import numpy as np
 from raincap.weather.equation import Pixels
 
 REFERENCE_AREA = 720 * 480  # Lengths are in pixels of a photo this large, and scale with the photo.
+_BAND = 1 << 20  # pixels
 
 
 def photo_scale(height: int, width: int) -> float:
     return math.sqrt(height * width / REFERENCE_AREA)
+
+
+def bands(height: int, width: int) -> Iterator[slice]:
+    """A photo's rows, a few at a time, so that arithmetic on a large one takes little memory."""
+    step = max(1, _BAND // width)
+    return (slice(top, top + step) for top in range(0, height, step))
 
 
 def resize(image: Pixels, height: int, width: int) -> Pixels:

@@ -55,8 +55,43 @@ class Rendering:
     depth: Pixels  # [H, W]
 
 
+@dataclass(frozen=True)
+class Sky:
+    """The weather over one photo, before it meets the photo's colours. Any rows can be rendered on their own."""
+
+    weather: Weather
+    depth: Pixels  # [H, W]
+    shading: Pixels  # [H, W], of A
+    far: Pixels  # [H, W, 1], the streaks behind the veil
+    near: Pixels | None  # [H, W, 1], those in front of it
+    for_camera: np.random.Generator
+
+    def transmission(self, rows: slice) -> Pixels:
+        return np.exp(-float(self.weather.beta) * self.depth[rows])[..., None]
+
+    def light(self, rows: slice) -> Pixels:
+        return (self.shading[rows, :, None] * np.array(self.weather.light, np.float32)).clip(0, 1)
+
+    def over(self, clean: Pixels, rows: slice) -> Rendering:
+        """Those rows as they reach the camera. `clean` holds only them."""
+        transmission, light = self.transmission(rows), self.light(rows)
+        streaks = np.minimum(self.far[rows], 1 - clean)  # J + S stops at white
+        scene = compose(clean, [streaks], transmission, light)
+        if self.near is not None:
+            # The veil does not dim these, so in Eq. 4's terms they are a layer 1/T times as bright.
+            near = self.near[rows].clip(0, 1) * (1 - scene)
+            scene, streaks = scene + near, streaks + near / transmission
+        return Rendering(scene, light, transmission, streaks, self.depth[rows])
+
+
 def render(clean: Pixels, weather: Weather, rng: np.random.Generator, depth: Pixels | None = None) -> Rendering:
     """Put `weather` on `clean` [H, W, 3]. `depth` is of any size, and larger where the scene is farther."""
+    sky = draw_sky(clean, weather, rng, depth)
+    parts = sky.over(clean, slice(None))
+    return replace(parts, rainy=weather.camera.record(parts.rainy, sky.for_camera))
+
+
+def draw_sky(clean: Pixels, weather: Weather, rng: np.random.Generator, depth: Pixels | None = None) -> Sky:
     size = (clean.shape[0], clean.shape[1])
     # A stream for each part, so that changing one parameter leaves the rest of the weather as it was.
     for_depth, for_light, for_far, for_near, for_camera = rng.spawn(5)
@@ -65,20 +100,13 @@ def render(clean: Pixels, weather: Weather, rng: np.random.Generator, depth: Pix
     else:
         depth = resize(depth, *size)
         depth = depth / max(float(depth.max()), 1e-12)
+    del clean  # It may be the last reference to a large array.
     if weather.foreground:
         nearest = float(np.quantile(depth, weather.foreground))
         depth = (depth - nearest).clip(0) / max(1 - nearest, 1e-6)
-    transmission = np.exp(-float(weather.beta) * depth)[..., None]
     shading = 1 + float(weather.uneven) * (2 * smooth_noise(*size, 3, for_light) - 1)
-    light = (shading[..., None] * np.array(weather.light, np.float32)).clip(0, 1)
-
-    streaks = np.minimum(_sum_layers(weather.streaks, size, for_far), 1 - clean)  # J + S stops at white
-    scene = compose(clean, [streaks], transmission, light)
-    if weather.near_streaks:
-        # The veil does not dim these, so in Eq. 4's terms they are a layer 1/T times as bright.
-        near = _sum_layers(weather.near_streaks, size, for_near).clip(0, 1) * (1 - scene)
-        scene, streaks = scene + near, streaks + near / transmission
-    return Rendering(weather.camera.record(scene, for_camera), light, transmission, streaks, depth)
+    near = _sum_layers(weather.near_streaks, size, for_near) if weather.near_streaks else None
+    return Sky(weather, depth, shading, _sum_layers(weather.streaks, size, for_far), near, for_camera)
 
 
 def _sum_layers(layers: tuple[StreakLayer, ...], size: tuple[int, int], rng: np.random.Generator) -> Pixels:
