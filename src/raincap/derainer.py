@@ -21,7 +21,7 @@ from raincap.models.restorer import Estimate, build_restorer
 _WORKING_AREA = 800 * 600  # Streaks grow with the photo, and the restorer knows them up to about this size.
 _WORKING_SIDE = 4096
 _NOISE_FLOOR = 0.15  # Fine detail behind a T much lower than this is mostly noise.
-_DOUBT_TO_SURE = (0.5, 0.9)  # Between these chances that it helps, the restoration goes from gentle to whole.
+_DOUBT_TO_SURE = (0.6, 0.85)  # Between these chances that it helps, the restoration goes from gentle to whole.
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from torch import Tensor
 from raincap.models.filters import gaussian, resize, split_layers
 from raincap.models.restorer import GRID, Estimate
 
-_MOST_CONTRAST = 0.7  # The scene's contrast grows by at most this share, where the veil is thickest.
-_MOST_COLOUR = 0.15  # Colour grows less: behind a veil, much of it is JPEG's blocks.
+_MOST_CONTRAST = 1.3  # The scene's contrast grows by at most this share, where the veil is thickest.
+_MOST_COLOUR = 0.1  # Colour grows less: behind a veil, much of it is JPEG's blocks.
 _REACH = 10  # Contrast is taken about the mean of this many cells of the grid, so that the exposure stays.
 
 

@@ -60,5 +60,6 @@ class GateStage(SplitStage):
 
     def forward(self, batch: Batch, progress: Progress) -> Losses:
         logits, helps = self.trained(batch["rows"][:, :-1]), batch["rows"][:, -1]
-        loss = F.binary_cross_entropy_with_logits(logits, helps) + self.schedule.penalty * squared_weights(self.trained)
+        loss = F.binary_cross_entropy_with_logits(logits, helps, pos_weight=helps.new_tensor(self.schedule.miss))
+        loss = loss + self.schedule.penalty * squared_weights(self.trained)
         return {"loss": loss, "right": ((logits > 0) == helps).float().mean()}

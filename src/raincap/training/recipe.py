@@ -108,6 +108,7 @@ class GateSchedule(MixSchedule):
 
     mix: tuple[Part, ...] = Field(default=(Part(), Part(weather="mixed")), min_length=1)
     penalty: NonNegativeFloat = 1e-3  # on the squares of the weights
+    miss: PositiveFloat = 1.0  # Leaving a photo that restoring would help costs this many needless restorings.
 
 
 class ReaderSchedule(MixSchedule):
