@@ -160,6 +160,18 @@ def test_a_sidecar_that_cannot_be_edited_costs_only_itself(run, content, cause):
     assert cause in err
 
 
+def test_an_imagefolder_has_the_facts_and_they_are_read_back_as_labels(run, model):
+    from raincap.datasets.captions import read_captions
+    from raincap.datasets.labels import read_labels
+
+    facts = {"scene": "A bus.", "weather": "rain", "tags": {"rain": 0.9}}
+    model.says = dict.fromkeys(["a.png", "b.png", "c.png"], facts)
+    assert run("caption in --format imagefolder")[0] == 0
+    items = read_captions(Path("in"))
+    assert [{name: item.extra[name] for name in facts} for item in items] == [facts] * 3
+    assert {(labels.scene, labels.weather) for labels in read_labels(items)} == {(("A bus.",), "rain")}
+
+
 def test_hugging_face_datasets_opens_the_folder(run, model, monkeypatch):
     monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
     import datasets

@@ -53,6 +53,8 @@ def read_labels(items: Sequence[CaptionedImage]) -> list[Labels]:
             raise DataError(f"{item.id}: its labels have format version {fields['format_version']}. Upgrade raincap.")
         if isinstance(fields.get("weather"), str):
             fields["weather"] = fields["weather"].strip().lower()
+        if isinstance(fields.get("scene"), str):  # as `raincap caption --format imagefolder` writes it
+            fields["scene"] = [fields["scene"]]
         try:
             labels.append(Labels.model_validate(fields))
         except ValidationError as error:
