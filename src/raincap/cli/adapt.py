@@ -62,13 +62,14 @@ def adapt(
     import_extra("accelerate", "train", "Adapting")
     from raincap.adaptation import folders, job
 
-    fetching = time.monotonic()
-    start = folders.open_model(model, revision)
-    began += time.monotonic() - fetching
-    photos, rainy_photos = _readable(found, images), _readable(found_rainy, rainy) if rainy else []
-    task = job.Task(model, output, photos, rainy_photos, weather, seed, held_out, minutes or _MINUTES, steps, began)
-    with shared.run_options(None, workers, restart=restart) as options:
-        report = job.adapt(start, task, options, shared.say)
+    with shared.locked_model(output):
+        fetching = time.monotonic()
+        start = folders.open_model(model, revision)
+        began += time.monotonic() - fetching
+        photos, rainy_photos = _readable(found, images), _readable(found_rainy, rainy) if rainy else []
+        task = job.Task(model, output, photos, rainy_photos, weather, seed, held_out, minutes or _MINUTES, steps, began)
+        with shared.run_options(None, workers, restart=restart) as options:
+            report = job.adapt(start, task, options, shared.say)
     print(report.as_text(), end="")
     shared.say(f"the model and this report are in {output}. Use it with --model {output}")
     total = len(found) + len(found_rainy)

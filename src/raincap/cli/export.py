@@ -7,6 +7,7 @@ import typer
 
 from raincap.cli import common
 from raincap.errors import UsageError
+from raincap.media.locks import FOLDER_LOCK, locked_folder
 from raincap.media.results import report
 
 
@@ -17,10 +18,11 @@ def export(
 ) -> None:
     """Write a model for other runtimes: restorer and encoder as ONNX, and a Hugging Face folder."""
     common.check_outputs([output / "export.json"], [], overwrite=True)
-    if not overwrite and output.is_dir() and any(output.iterdir()):
-        raise UsageError(f"{output} is not empty; pass --overwrite or choose another --output")
+    with locked_folder(output):
+        if not overwrite and any(entry.name != FOLDER_LOCK for entry in output.iterdir()):
+            raise UsageError(f"{output} is not empty; pass --overwrite or choose another --output")
 
-    from raincap.exporting.bundle import export_model
+        from raincap.exporting.bundle import export_model
 
-    for path in export_model(model, output, report):
-        print(path)
+        for path in export_model(model, output, report):
+            print(path)

@@ -39,15 +39,16 @@ def reproduce(
 
     # A folder with this command's model in it is a run to resume. Files of these names in any other are not ours.
     results = [output / name for name in pipeline.RESULTS]
-    common.check_outputs(results, [], overwrite=True)
+    common.check_outputs([*results, output / pipeline.MODEL / "raincap.json"], [], overwrite=True)
     if not (output / pipeline.MODEL).exists() and (taken := [path for path in results if path.exists()]):
         raise UsageError(f"{taken[0]} already exists; choose another --output")
-    with shared.run_options(minutes, workers) as options:
-        finished = train_all(plan, splits, output / pipeline.MODEL, options)
-    if not finished:
-        shared.say(shared.PAUSED)
-    elif shared.is_first_process():
-        with common.progress("Testing", len(splits.test)) as advance:
-            print(as_text(pipeline.measure(plan, splits, output, cache, advance)), end="")
-        shared.say(f"the report is {results[-1]}")
+    with shared.locked_model(output / pipeline.MODEL):
+        with shared.run_options(minutes, workers) as options:
+            finished = train_all(plan, splits, output / pipeline.MODEL, options)
+        if not finished:
+            shared.say(shared.PAUSED)
+        elif shared.is_first_process():
+            with common.progress("Testing", len(splits.test)) as advance:
+                print(as_text(pipeline.measure(plan, splits, output, cache, advance)), end="")
+            shared.say(f"the report is {results[-1]}")
     common.exit_if_failed(failed, failed + len(splits.train) + len(splits.validation) + len(splits.test))

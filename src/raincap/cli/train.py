@@ -70,7 +70,10 @@ def train(
         raise UsageError("Give either clean photos (--images or --captions) or --pairs.")
     plan = read_recipe(recipe, changes or (), steps)
     common.check_outputs([output / "raincap.json"], [], overwrite=True)
-    with shared.run_options(minutes, workers, checkpoint_seconds, restart) as options:
+    with (
+        shared.locked_model(output, stage.value),
+        shared.run_options(minutes, workers, checkpoint_seconds, restart) as options,
+    ):
         if captions:
             sets = [captions] if isinstance(captions, Path) else captions
             finished, failed, total = _train_on_captions(stage, plan, sets, images, output, options)

@@ -3,10 +3,10 @@
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, get_args
 
 import typer
 from rich.console import Console
@@ -14,6 +14,7 @@ from rich.progress import BarColumn, Progress
 
 from raincap.cli import common
 from raincap.errors import ImageError
+from raincap.media.locks import locked_folder
 from raincap.media.results import report
 
 if TYPE_CHECKING:
@@ -44,6 +45,14 @@ def say(message: object) -> None:
     """Report once, however many processes are training."""
     if is_first_process():
         report(str(message))
+
+
+def locked_model(folder: Path, stage: str = "all") -> AbstractContextManager[None]:
+    """Refuse a second run that would write the same weights. The first of several processes holds it for them all."""
+    from raincap.models.folder import StageName
+
+    written = {"all": get_args(StageName), "joint": ("match", "style")}.get(stage, (stage,))
+    return locked_folder(folder, written) if is_first_process() else nullcontext()
 
 
 def readable(photos: Sequence[Path], *, at_least: int | None = None) -> list[Path]:

@@ -2,8 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from raincap.errors import UsageError
@@ -19,11 +19,16 @@ def locked(output: Path) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def locked_folder(output: Path) -> Iterator[None]:
-    """Refuse a second run on the folder `output`. If the run writes nothing, no new folder is left behind."""
+def locked_folder(output: Path, parts: Iterable[str] = ()) -> Iterator[None]:
+    """Refuse a second run on the folder `output`; or, given `parts`, one that writes any of the same parts of it.
+
+    If the run writes nothing, no new folder is left behind.
+    """
     new = [folder for folder in (output, *output.parents) if not os.path.lexists(folder)]
     try:
-        with _holding(output / FOLDER_LOCK, output):  # Inside it, as the folder above may not be ours to write.
+        with ExitStack() as locks:
+            for name in [f".{part}.lock" for part in parts] or [FOLDER_LOCK]:
+                locks.enter_context(_holding(output / name, output))  # The folder above may not be ours to write.
             yield
     finally:
         for folder in new:
