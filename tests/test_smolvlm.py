@@ -1,5 +1,8 @@
 """The SmolVLM backbone against transformers' own forward pass and generation."""
 
+import copy
+import shutil
+
 import pytest
 import torch
 from transformers import AutoTokenizer, Idefics3ForConditionalGeneration
@@ -141,6 +144,30 @@ def test_a_window_takes_the_positions_of_its_place(backbone, stock, images):
 def test_a_view_that_the_encoder_cannot_take_is_refused(backbone, side, depth):
     with pytest.raises(DataError):
         backbone.check_view(side, depth)
+
+
+@torch.no_grad()
+def test_an_input_that_is_no_multiple_of_the_patch_gives_the_features_of_transformers(stock, tiny_smolvlm, tmp_path):
+    """The sides of SmolVLM 2.2B."""
+    config = copy.deepcopy(stock.config)
+    config.vision_config.image_size, config.vision_config.patch_size, config.scale_factor = 384, 14, 3
+    torch.manual_seed(0)
+    large = Idefics3ForConditionalGeneration(config).eval()
+    torch.nn.init.normal_(large.model.connector.modality_projection.proj.weight, std=0.1)
+    large.save_pretrained(shutil.copytree(tiny_smolvlm, tmp_path, dirs_exist_ok=True))
+    photo = torch.rand(1, 3, 384, 384)
+    expected = large.model.connector(large.model.vision_model(2 * photo - 1).last_hidden_state)
+    assert expected.shape[1] == 81
+
+    backbone = SmolVLM(SmolVLMSettings(name=str(tmp_path)))
+    assert backbone.quick_size == 384
+    backbone.check_view(384, 0)
+    for view in (None, View()):
+        torch.testing.assert_close(backbone.encode(photo, backbone.new_source(), view), expected, atol=1e-3, rtol=1e-3)
+    for speed in ("fast", "fastest"):
+        quick = SmolVLM(SmolVLMSettings(name=str(tmp_path), max_tokens=2), speed)
+        features = quick.encode(photo[..., : quick.quick_size, : quick.quick_size], quick.new_source())
+        assert (features.shape, len(quick.decode(features))) == (expected.shape, 1)
 
 
 def test_another_kind_of_model_is_refused(tiny_resnet):

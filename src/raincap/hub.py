@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 
 from huggingface_hub import constants, snapshot_download
@@ -15,6 +16,7 @@ _SMALL_FILES = ["config.json", "*_config.json", "token*.json", "chat_template.*"
 _TOKENIZER_FILES = ["vocab.txt", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"]
 _TOKENIZERS = [("tokenizer.json",), ("vocab.txt",), ("vocab.json", "merges.txt")]  # Any one of these will do.
 _WEIGHTS = "safetensors weights"
+_INDEX = "model.safetensors.index.json"
 # PyTorch raises plain RuntimeError and TypeError for these, so only their words tell them from a damaged file.
 _NO_MEMORY = re.compile(r"out of memory|can(no|')t allocate memory|not enough memory|bad_alloc", re.IGNORECASE)
 _DEVICE = re.compile(r"(^|\s)(CUDA|CUBLAS_\w+|cuDNN|HIP|MPS)\b")
@@ -36,32 +38,36 @@ def fetch(
     branch may not stand in for `revision`.
     """
     if Path(name).is_dir():
+        if weights and (shards := _lacking_shards(Path(name))):
+            raise ModelError(f"{name} has no {' and no '.join(shards)}. Copy it again.")
         return Path(name)
+    if Path(name).is_absolute() or name.startswith(".") or name.count("/") > 1:  # No name on the hub is like these.
+        raise ModelError(f"{name}: no such folder. If it was moved, give its new path in raincap.json or the recipe.")
     constants.HF_HUB_DISABLE_TELEMETRY = True
     patterns = _SMALL_FILES + _TOKENIZER_FILES * tokenizer + ["model*.safetensors*"] * weights
     revisions = [revision] if exact or revision == "main" else [revision, "main"]  # A mirror may hold only main.
     failure: Exception | None = None
-    for offline in (True, False):
-        if weights and not offline:
+    for candidate, offline in product(revisions, (True, False)):
+        if weights and not offline and candidate == revision:
             _log.warning("downloading %s from Hugging Face; this happens once", name)
-        for candidate in revisions:
-            try:
-                folder = Path(
-                    snapshot_download(name, revision=candidate, allow_patterns=patterns, local_files_only=offline)
-                )
-            except Exception as error:  # The hub raises its HTTP client's errors as well as its own.
-                failure = error
-                continue
-            if not _lacking(folder, needs, weights, tokenizer):  # An interrupted download lacks some files.
-                if candidate != revision and revision != folder.name:
-                    _log.warning("%s: using revision %s, but the model was trained on %s", name, folder.name, revision)
-                return folder
-            if not offline:
-                require_files(folder, name, needs, weights=weights, tokenizer=tokenizer)
+        try:
+            folder = Path(
+                snapshot_download(name, revision=candidate, allow_patterns=patterns, local_files_only=offline)
+            )
+        except Exception as error:  # The hub raises its HTTP client's errors as well as its own.
+            failure = error
+            continue
+        if not _lacking(folder, needs, weights, tokenizer):  # An interrupted download lacks some files.
+            if candidate != revision and revision != folder.name:
+                _log.warning("%s: using revision %s, but the model was trained on %s", name, folder.name, revision)
+            return folder
+        if not offline:
+            require_files(folder, name, needs, weights=weights, tokenizer=tokenizer)
     cause = str(failure).strip().partition("\n")[0]
     raise ModelError(
         f"Cannot download {name} from Hugging Face ({cause.rstrip('.')}). Check the name and your network, unset "
-        f"HF_HUB_OFFLINE, and try again. With no network, copy {_cache_folder(name)} from a machine that has it."
+        f"HF_HUB_OFFLINE, and try again. With no network, copy {_cache_folder(name)} from a machine that has it, "
+        "with `cp -RL` or `rsync -rL`: its files are links, which may lead out of it."
     ) from failure
 
 
@@ -124,12 +130,31 @@ def require_type(folder: Path, name: str, wanted: str, *others: str) -> None:
 
 
 def _lacking(folder: Path, needs: Sequence[str], weights: bool, tokenizer: bool) -> list[str]:
-    lacking = [pattern for pattern in ("config.json", *needs) if not any(folder.glob(pattern))]
-    if weights and not any(folder.glob("model*.safetensors")):
+    lacking = [pattern for pattern in ("config.json", *needs) if not _has(folder, pattern)]
+    if weights and not _has(folder, "model*.safetensors"):
         lacking.append(_WEIGHTS)
+    elif weights and not _has(folder, _INDEX) and not _has(folder, "model.safetensors"):
+        lacking += [_INDEX] * _has(folder, "model*-of-*.safetensors")
+    elif weights:
+        lacking += _lacking_shards(folder)
     if tokenizer and not any(all((folder / file).exists() for file in files) for files in _TOKENIZERS):
         lacking.append("tokenizer (tokenizer.json, vocab.txt, or vocab.json with merges.txt)")
     return lacking
+
+
+def _lacking_shards(folder: Path) -> list[str]:
+    if _has(folder, "model.safetensors") or not _has(folder, _INDEX):
+        return []
+    try:
+        shards = set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values())
+        return sorted(shard for shard in shards if not (folder / shard).is_file())
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return [f"readable {_INDEX}"]
+
+
+def _has(folder: Path, pattern: str) -> bool:
+    """A link that leads nowhere does not count."""
+    return any(file.is_file() for file in folder.glob(pattern))
 
 
 def _cache_folder(name: str) -> Path:

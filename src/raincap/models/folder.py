@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from torch import nn
 
 from raincap.errors import ModelError
+from raincap.models import local
 from raincap.models.settings import ModelSettings, Settings, explain
 from raincap.storage import write_atomically
 
@@ -22,6 +23,12 @@ PACKAGED = Path(__file__).parent.parent / "weights"
 
 StageName = Literal["target", "restorer", "source", "match", "gate", "style", "reader"]
 
+# The sections of the manifest that name the pretrained models on which a stage's weights rest.
+_RESTS_ON: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("target", "source", "match", "style"), ("backbone",)),
+    "reader": ("backbone", "reader"),
+}
+
 
 class StageRecord(Settings):
     """How one weights file was made."""
@@ -30,6 +37,8 @@ class StageRecord(Settings):
     photos: int
     recipe: dict[str, Any]
     validation: dict[str, float]
+    # The digest of each pretrained model that is a folder, and so has no commit.
+    rests_on: dict[Literal["backbone", "reader"], str] = Field(default_factory=dict)
 
 
 class Manifest(ModelSettings):
@@ -61,7 +70,7 @@ class ModelFolder:
             version = fields["format_version"]
             if version > FORMAT_VERSION:
                 raise ModelError(f"{file}: format version {version} is newer than this raincap. Upgrade raincap.")
-            return cls(path, Manifest.model_validate(fields))
+            return cls(path, _following_moves(Manifest.model_validate(fields), path))
         except FileNotFoundError:
             raise ModelError(f"{path}: not a model folder, as it has no {MANIFEST}. {_remedy(path)}") from None
         except ValidationError as error:
@@ -83,6 +92,11 @@ class ModelFolder:
         if not self.has(stage):
             raise ModelError(f"{self.path}: the {stage} stage is not trained. Run `raincap train {stage}` first.")
         file = self.weights_file(stage)
+        for part, digest in self.manifest.stages[stage].rests_on.items():
+            if local.digest(name := getattr(self.manifest, part).name) not in ("", digest):
+                raise ModelError(
+                    f"{name} has changed since {file} was trained on it. Put it back, or train that stage again."
+                )
         try:
             weights = safetensors.torch.load(file.read_bytes())
             module.load_state_dict(weights)
@@ -99,6 +113,8 @@ class ModelFolder:
             name: tensor.to("cpu", dtype if tensor.is_floating_point() else tensor.dtype).contiguous()
             for name, tensor in module.state_dict().items()
         }
+        digests = {part: local.digest(getattr(self.manifest, part).name) for part in _RESTS_ON.get(stage, ())}
+        record = record.model_copy(update={"rests_on": {part: digest for part, digest in digests.items() if digest}})
         manifest = self.manifest.model_copy(update={"stages": {**self.manifest.stages, stage: record}})
         write_atomically(self.weights_file(stage), safetensors.torch.save(weights))
         return ModelFolder(self.path, manifest).write_manifest()
@@ -119,6 +135,15 @@ def fingerprint(module: nn.Module) -> str:
     for tensor in module.state_dict().values():
         digest.update(tensor.cpu().numpy().tobytes())
     return digest.hexdigest()
+
+
+def _following_moves(manifest: Manifest, path: Path) -> Manifest:
+    """With the new path of each pretrained model that has been moved along with the folder `path`."""
+    for part, digest in {each for record in manifest.stages.values() for each in record.rests_on.items()}:
+        settings = getattr(manifest, part)
+        if moved := local.find_moved(settings.name, path, digest):
+            manifest = manifest.model_copy(update={part: settings.model_copy(update={"name": str(moved)})})
+    return manifest
 
 
 def _remedy(folder: Path) -> str:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from raincap.errors import TrainingError
+from raincap.models.local import renewed_id
 from raincap.storage import write_atomically
 
 FORMAT_VERSION = 1
@@ -85,4 +86,6 @@ def _differs(stored: Any, current: Any) -> bool:
     """A key that the checkpoint lacks is a setting newer than it, so it makes no difference."""
     if isinstance(stored, dict) and isinstance(current, dict):
         return any(_differs(value, current.get(key)) for key, value in stored.items())
-    return bool(stored != current)
+    if isinstance(stored, list) and isinstance(current, list):
+        return len(stored) != len(current) or any(map(_differs, stored, current))
+    return bool(stored != current and not (isinstance(stored, str) and renewed_id(stored) == current))

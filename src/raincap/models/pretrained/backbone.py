@@ -15,6 +15,7 @@ from raincap import hub
 from raincap.errors import DataError, ModelError
 from raincap.models.adapters import LowRank
 from raincap.models.backbone import Backbone, View
+from raincap.models.local import model_id
 from raincap.models.pretrained.families import Description, describe
 from raincap.models.sentences import Request, Sentence, tidy
 from raincap.models.settings import TransformersSettings
@@ -35,7 +36,7 @@ class Pretrained(Backbone):
             self.model = _read_model(folder, settings.name, about)
         self.vision = self.model.get_submodule(about.family.encoder)
         self.model.set_submodule(about.family.encoder, _GivenFeatures(self.vision.config))
-        self.input_size, self.encoder_id = about.input_size, f"{settings.name}@{folder.name}"
+        self.input_size, self.encoder_id = about.input_size, model_id(settings.name, folder)
 
         pixels = about.normalisation
         white = 255 * (pixels.rescale_factor if pixels.do_rescale else 1)

@@ -15,6 +15,7 @@ from raincap.models.adapters import LowRank
 from raincap.models.backbone import Backbone, Prediction, View
 from raincap.models.folder import fingerprint
 from raincap.models.linear import quickest_type
+from raincap.models.local import model_id
 from raincap.models.sentences import Request, Sentence, tidy
 from raincap.models.settings import SmolVLMSettings
 from raincap.models.smolvlm import language, vision
@@ -53,7 +54,7 @@ class SmolVLM(Backbone):
         self.register_buffer("anchor", torch.empty(0), persistent=False)
         self.sizes = self._checkpoint.sizes
         self.input_size, self.patch = self.sizes.vision_config.image_size, self.sizes.vision_config.patch_size
-        self.encoder_id = f"{settings.name}@{self.folder.name}"
+        self.encoder_id = model_id(settings.name, self.folder)
         self.keep_clear = _MERGED_SHARE if speed == "fast" else 1.0
         fewer = min(settings.keep, max(_LEAST_SHARE, _MERGED_SHARE * settings.keep))
         self.keep = {"balanced": settings.keep, "fast": fewer}.get(speed, 1.0)
@@ -67,8 +68,8 @@ class SmolVLM(Backbone):
 
     @property
     def quick_size(self) -> int:
-        share = _SMALL_SIDE if self.speed == "fastest" else 1
-        return round(share * self.input_size / self.patch) * self.patch
+        small = round(_SMALL_SIDE * self.input_size / self.patch) * self.patch
+        return small if self.speed == "fastest" else self.input_size
 
     @property
     def source_id(self) -> str:  # type: ignore[override]
@@ -137,7 +138,7 @@ class SmolVLM(Backbone):
 
     def check_view(self, side: int, depth: int) -> None:
         multiple, blocks = self.patch * (1 if depth else self.sizes.scale_factor), self.sizes.vision_config
-        if side % multiple or side > self.input_size:
+        if side != self.input_size and (side % multiple or side > self.input_size):
             raise DataError(f"window must be a multiple of {multiple} up to {self.input_size}, not {side}.")
         if depth > blocks.num_hidden_layers:
             raise DataError(f"depths: this encoder has {blocks.num_hidden_layers} blocks, not {depth}.")

@@ -79,9 +79,10 @@ class Vision:
 
     def _embed(self, images: Tensor, adapters: _Scaled, view: View | None) -> Tensor:
         patch = self.sizes.patch_size
-        patches = F.pixel_unshuffle(images, patch).flatten(2).transpose(1, 2)
-        tokens = adapters.apply(self.patches(patches), patches, "patches")
         grid, side = self.sizes.image_size // patch, images.shape[-1] // patch
+        whole = images[..., : side * patch, : side * patch]  # 384 pixels make 27 patches of 14, and 6 go unseen.
+        patches = F.pixel_unshuffle(whole, patch).flatten(2).transpose(1, 2)
+        tokens = adapters.apply(self.patches(patches), patches, "patches")
         positions = self.positions.view(1, grid, grid, -1)
         if view is None:
             return tokens + _resample(positions, side).flatten(1, 2)
