@@ -1,17 +1,19 @@
 """`raincap watch`."""
 
-import json
-from contextlib import closing
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import StrEnum
-from itertools import islice
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 import raincap
 from raincap.cli import common
 from raincap.errors import UsageError
-from raincap.media.results import Result, one_line
 
 
 class LiveFormat(StrEnum):
@@ -19,26 +21,73 @@ class LiveFormat(StrEnum):
     TEXT = "text"
 
 
+def _option(panel: str) -> Callable[..., Any]:
+    return lambda *names, **settings: typer.Option(*names, rich_help_panel=panel, **settings)
+
+
+_looking, _rows, _alerts = _option("Looking"), _option("Rows"), _option("Alerts")
+
+
 def watch(
-    # A list, because the parser would quote a second URL in its error, password and all.
+    context: typer.Context,
     sources: Annotated[
-        list[str],
+        list[str] | None,
         typer.Argument(
-            metavar="SOURCE",
+            metavar="SOURCE...",
             envvar="RAINCAP_SOURCE",
             help="An rtsp(s):// or http(s):// URL, a webcam's number, or a folder that a camera writes into.",
         ),
-    ],
-    every: Annotated[float, typer.Option(metavar="SECONDS", help="Look at the newest frame this often.")] = 1.0,
-    combine: Annotated[bool, typer.Option(help="On a still camera, remove streaks with neighbouring frames.")] = True,
-    format: Annotated[LiveFormat, typer.Option(help="One line for each caption.")] = LiveFormat.JSONL,
-    count: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after this many captions.")] = None,
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", readable=False, help="Cameras and settings, in TOML.")
+    ] = None,
+    every: Annotated[float, _looking(metavar="SECONDS", help="Look for a change this often.")] = 1.0,
+    refresh: Annotated[
+        float, _looking(metavar="SECONDS", help="Caption this often with no change; 0 for never.")
+    ] = 300.0,
+    sensitivity: Annotated[float, _looking(metavar="0..1", help="Higher notices smaller changes.")] = 0.5,
+    zones: Annotated[
+        list[str] | None, _looking("--zone", metavar="L,T,R,B", help="Look only here, such as 0,0.5,1,1. Repeatable.")
+    ] = None,
+    ignore: Annotated[list[str] | None, _looking(metavar="L,T,R,B", help="Do not look here. Repeatable.")] = None,
+    combine: Annotated[bool, _looking(help="On a still camera, remove streaks with neighbouring frames.")] = True,
+    newest_only: Annotated[
+        bool, _looking("--newest-only", help="In a folder, skip files rather than fall behind.")
+    ] = False,
+    backlog: Annotated[bool, _looking("--backlog", help="In a folder, caption all that is there already too.")] = False,
     retries: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="Give up after N failed reconnections; by default, never.")
+        int | None, _looking(min=0, metavar="N", help="Give up after N failed reconnections; by default, never.")
     ] = None,
     insecure: Annotated[
-        bool, typer.Option("--insecure", help="Accept any TLS certificate, such as a camera's self-signed one.")
+        bool, _looking("--insecure", help="Accept any TLS certificate from a camera, such as a self-signed one.")
     ] = False,
+    questions: Annotated[
+        list[str] | None, _rows("--question", metavar="TEXT", help="Answer this beside each caption. Repeatable.")
+    ] = None,
+    output: Annotated[
+        Path | None, _rows(metavar="FILE", help="Append the rows here, and go on after a restart.")
+    ] = None,
+    format: Annotated[LiveFormat, _rows(help="One line for each row.")] = LiveFormat.JSONL,
+    events: Annotated[
+        bool | None,
+        _rows(help="Write a row when a camera drops or returns. On with several sources, --config or --output."),
+    ] = None,
+    count: Annotated[int | None, _rows(min=1, metavar="N", help="Stop after this many captions.")] = None,
+    when: Annotated[
+        list[str] | None,
+        _alerts(metavar="RULE", help="A tag such as flood or person, offline, or a yes-or-no question. Repeatable."),
+    ] = None,
+    cooldown: Annotated[float, _alerts(metavar="SECONDS", help="The least time between two alerts of a rule.")] = 60.0,
+    repeat: Annotated[
+        bool, _alerts("--repeat", help="Fire again after each cool-down while a rule stays true.")
+    ] = False,
+    save: Annotated[Path | None, _alerts(metavar="DIR", help="Save the frame of each alert here.")] = None,
+    webhook: Annotated[
+        str | None, _alerts(metavar="URL", envvar="RAINCAP_WEBHOOK", help="Post each alert, or with no rule each row.")
+    ] = None,
+    mqtt: Annotated[
+        str | None, _alerts(metavar="URL", envvar="RAINCAP_MQTT", help="Publish to this broker, for Home Assistant.")
+    ] = None,
     model: common.Model = "default",
     method: common.MethodOption = common.Method.MATCHED,
     speed: common.SpeedOption = common.DEFAULT_SPEED,
@@ -46,31 +95,53 @@ def watch(
     detail: common.Detail = False,
     device: common.Device = "auto",
 ) -> None:
-    """Follow a camera, and caption it whenever the scene changes."""
-    from raincap.video import watching
-    from raincap.video.sampling import check_interval
+    """Follow cameras, caption each whenever its scene changes, and send alerts."""
+    from raincap.cameras.service import Service
+    from raincap.cameras.settings import Settings, gather
 
-    if len(sources) > 1:
-        raise UsageError(f"watch follows one source, not {len(sources)}; run it once for each camera")
-    check_interval(every)
-    watching.find_source(sources[0])  # A mistyped source never waits for a model.
-    captions = watching.watch(
-        raincap.load(model, device=device, speed=speed.value),
-        sources[0],
-        every=every,
-        combine=combine,
-        method=method.value,
-        prompt=prompt,
-        detail=detail,
-        retries=retries,
-        verify=not insecure,
-    )
+    flags = {name: value for name, value in _given(context).items() if name in Settings.model_fields}
+    flags |= {name: [_zone(text) for text in flags[name]] for name in ("zones", "ignore") if name in flags}
+    settings = gather(sources or [], flags, config)
+    if events is None:  # A script that reads one camera from a pipe may count on a caption in every row.
+        events = bool(len(settings.cameras) > 1 or config or output)
     try:
-        with closing(captions):
-            for live in islice(captions, count):
-                time = live.time.isoformat(timespec="milliseconds")
-                row = {"time": time, "source": live.source, **Result.of(live.caption).fields()}
-                line = json.dumps(row) if format == LiveFormat.JSONL else f"{time}\t{one_line(live.text)}"
-                print(line, file=common.stdout(), flush=True)
+        with _on_terminate(lambda: sys.exit(0)), Service(settings, _show, events=events) as service:
+            captioner = raincap.load(settings.model, device=settings.device, speed=settings.speed)
+            with _on_terminate(service.stop):
+                service.run(captioner, count)
     except KeyboardInterrupt:
         raise typer.Exit(common.INTERRUPTED) from None
+    if service.failures:
+        raise typer.Exit(1)
+
+
+def _given(context: typer.Context) -> dict[str, Any]:
+    """The flags that were set, which alone override the file."""
+    return {
+        name: list(value) if isinstance(value, tuple) else value
+        for name, value in context.params.items()
+        if (source := context.get_parameter_source(name)) and source.name != "DEFAULT"
+    }
+
+
+def _zone(text: str) -> list[float]:
+    try:
+        return [float(share) for share in text.split(",")]
+    except ValueError:
+        raise UsageError(f"a zone is left,top,right,bottom, from 0 to 1, such as 0,0.5,1,1; not {text}") from None
+
+
+def _show(line: str) -> None:
+    print(line, file=common.stdout(), flush=True)
+
+
+@contextmanager
+def _on_terminate(action: Callable[[], None]) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():  # No other gets signals.
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda *_: action())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -2,13 +2,15 @@
 
 import logging
 import os
+import threading
 import time
+import zlib
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from stat import S_ISREG
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -19,81 +21,239 @@ from raincap.media.images import load_image
 from raincap.media.names import is_hidden
 from raincap.video.files import VideoFile
 from raincap.video.frames import Picture, VideoError, working_size
-from raincap.video.sampling import BURST_FRAMES, BURST_SECONDS
-from raincap.video.streams import Glimpse
+from raincap.video.sampling import BURST_FRAMES, BURST_SECONDS, sample
+from raincap.video.sources import Glimpse, Listener, Mark, Marks, Notice, unheard
 
 POLL = 0.25  # seconds
 PATIENCE = 10.0  # seconds for which an unchanging file may be unreadable before it is reported
+LONG_BACKLOG = 100  # files
 
 _SUFFIXES = formats.SUFFIXES | video.SUFFIXES
-
-State = tuple[int, int]  # a file's time of change in nanoseconds, and its size
+_OPENING = 65536  # bytes
 
 _log = logging.getLogger(__name__)
 
 
-class Folder:
-    """It is polled, because file events do not cross the network shares that cameras write to."""
+class Status(NamedTuple):
+    changed: int  # nanoseconds
+    size: int
+    inode: int
 
-    def __init__(self, path: Path) -> None:
+    @classmethod
+    def of(cls, status: os.stat_result) -> "Status":
+        return cls(status.st_mtime_ns, status.st_size, status.st_ino)
+
+    @property
+    def time(self) -> datetime:
+        return datetime.fromtimestamp(self.changed / 1e9).astimezone()
+
+
+class Folder:
+    """It is polled, because file events do not cross the network shares that cameras write to.
+
+    Every file is taken, oldest first. Of what is there at the first look it takes only the present, which is the
+    newest photo or the end of the newest clip, unless `backlog` is set. With `newest_only` it always does so.
+    """
+
+    def __init__(self, path: Path, *, newest_only: bool = False, backlog: bool = False) -> None:
         self.path, self.name = path, str(path)
-        self._listed: dict[str, State] = {}
-        self._waiting: dict[str, float | None] = {}  # files not yet taken, and since when each has been unreadable
-        self._missing = False
+        self.listener: Listener = unheard
+        self._newest_only, self._backlog = newest_only, backlog
+        self._marks: dict[str, Mark] = {}
+        self._listed: dict[str, Status] = {}
+        self._old: dict[str, Status] = {}  # the newest files of the first look
+        self._waiting: dict[str, float] = {}  # files not yet dealt with, and since when
+        self._unreadable: dict[str, tuple[Status, float]] = {}  # as it was when it failed, and when that was
+        self._rested: dict[str, float] = {}  # when a file that is replaced again and again may next be taken
+        self._known, self._behind, self._cost = False, False, 0.0
+        self._present: bool | None = None
+        self._stop = threading.Event()
+
+    def resume(self, marks: Mapping[str, Mark]) -> None:
+        """Go on from an earlier run: whatever these marks do not cover came since, and is taken."""
+        self._marks, self._known = dict(marks), True
+
+    def close(self) -> None:
+        """Make `glimpses` end. Any thread may call it."""
+        self._stop.set()
 
     def glimpses(self, every: float, retries: int | None) -> Generator[Glimpse, None, None]:
-        """Yield the newest whole file each time that it is asked, waiting if none has come since the last time."""
-        while True:
-            started = time.monotonic()
-            self._list()
-            time.sleep(max(POLL, 4 * (time.monotonic() - started)))  # A large folder must not keep a core busy.
-            if glimpse := self.poll():
-                yield glimpse
+        """Yield each photo, and a burst for `every` so many seconds of each clip, waiting when there are none."""
+        while not self._stop.is_set():
+            ready = self.look()
+            next_look = time.monotonic() + max(POLL, 9 * self._cost)  # A large folder must not keep a core busy.
+            for name in self._from_newest(ready) if self._newest_only else ready:
+                for glimpse in self._take(name, every, end_only=self._newest_only):
+                    yield glimpse
+                    if self._stop.is_set():
+                        return
+            self._stop.wait(next_look - time.monotonic())
 
     def poll(self) -> Glimpse | None:
-        """Take the newest file that is as it was at the last look and can be read. Older ones are passed over."""
-        changed = self._list()
-        newest_first = sorted(self._waiting, key=lambda name: (self._listed[name][0], name), reverse=True)
-        for place, name in enumerate(newest_first):
-            if name not in changed and (burst := self._try(name)):
-                for passed in newest_first[place:]:
-                    del self._waiting[passed]
-                return Glimpse(datetime.fromtimestamp(self._listed[name][0] / 1e9).astimezone(), name, burst)
-        return None
+        """Look once, and take the end of the newest whole file. Older ones are passed over."""
+        taken = [each for name in self._from_newest(self.look()) for each in self._take(name, 0, end_only=True)]
+        return taken[-1] if taken else None
 
-    def _try(self, name: str) -> list[Picture] | None:
+    def look(self) -> list[str]:
+        """List the folder, and return the files that seem whole and have not been dealt with, oldest first."""
+        before, started = self._listed, time.monotonic()
+        self._listed, complete = self._list()
+        self._cost, now = time.monotonic() - started, time.monotonic()
+        if self._present and not self._known:
+            self._known = True
+            self._keep({})
+            if not self._backlog:
+                rest = self._from_newest(self._by_age(self._listed), "from before it was watched; see --backlog")
+                self._old = {name: self._listed[name] for name in rest}
+        if complete and self._listed:  # A share that is not mounted looks like an empty folder.
+            self._forget_the_deleted()
+        self._waiting = {name: self._waiting.get(name, now) for name in self._listed if not self._is_done(name)}
+        self._unreadable = {name: was for name, was in self._unreadable.items() if was[0] == self._listed.get(name)}
+        self._rested = {name: when for name, when in self._rested.items() if when > now}
+        ready = [name for name in self._waiting if self._is_ready(name, before.get(name), now)]
+        was_behind, self._behind = self._behind, len(ready) >= LONG_BACKLOG and not self._newest_only
+        if self._behind and not was_behind:
+            _log.warning("%s: %d files wait for their turn; --newest-only would skip them", self.name, len(ready))
+        return self._by_age(ready)
+
+    def _is_done(self, name: str) -> bool:
+        return name in self._marks and self._marks[name][:2] == self._listed[name][:2]
+
+    def _is_ready(self, name: str, before: Status | None, now: float) -> bool:
+        status = self._listed[name]
+        if before is None or name in self._rested:
+            return False
+        if name in self._unreadable:
+            return now - self._unreadable[name][1] >= PATIENCE
+        if status == before:
+            return True
+        # A photo that is replaced faster than we look never stands still, so decoding has to tell if it is whole.
+        # It cannot tell while a file that was made at its full size is being filled in.
+        filling = status[1:] == before[1:] and now - self._waiting[name] < PATIENCE
+        return not filling and Path(name).suffix.lower() not in video.SUFFIXES
+
+    def _by_age(self, names: Mapping[str, Status] | list[str]) -> list[str]:
+        return sorted(names, key=lambda name: (self._listed[name].changed, name))
+
+    def _from_newest(self, names: list[str], why: str = "for a newer one") -> list[str]:
+        """Pass over the files before the newest one that opens, and return the rest."""
+        place = next((place for place in range(len(names) - 1, 0, -1) if _opens(self.path / names[place])), 0)
+        if place:
+            _log.warning("%s: skipped %d %s %s", self.name, place, "file" if place == 1 else "files", why)
+            marks = {name: Mark(*self._listed[name][:2]) for name in names[:place]}
+            self.listener(Notice("skipped", self.name, {"files": place}, self._note(marks)))
+        return names[place:]
+
+    def _take(self, name: str, every: float, *, end_only: bool) -> Iterator[Glimpse]:
+        path, status = self.path / name, self._listed[name]
         try:
-            return _read(Path(name))
-        except (ImageError, VideoError) as error:
-            since = self._waiting[name] = self._waiting[name] or time.monotonic()
-            if time.monotonic() - since >= PATIENCE:
-                _log.warning("%s", error)
-                del self._waiting[name]  # Until it changes.
-            return None
+            status = Status.of(path.stat())
+            if not video.is_video(path):
+                yield from self._whole(name, status, _photo(path), every)
+            elif status != self._listed[name]:  # It has grown while it waited.
+                return
+            elif end_only or self._old.get(name) == status:
+                burst = _end_of_clip(path)
+                if not end_only:
+                    _log.warning("%s: taking only the end of a clip from before it was watched; see --backlog", path)
+                yield from self._whole(name, status, burst, every)
+            else:
+                yield from self._clip(name, status, every)
+        except (ImageError, VideoError, OSError) as error:
+            if not os.path.lexists(path):
+                self._report(path, f"{path}: deleted or renamed before its turn came", None)
+            elif self._unreadable.pop(name, (None,))[0] == status:
+                mark = self._marks.get(name, Mark())._replace(changed=status.changed, size=status.size)
+                message = f"{path}: {error.strerror}" if isinstance(error, OSError) else str(error)
+                self._report(path, message, self._note({name: mark}))  # Until it changes.
+            else:
+                self._unreadable[name] = status, time.monotonic()
 
-    def _list(self) -> set[str]:
-        """Look at the folder, and return the files that are new or have changed."""
-        was_missing, self._missing = self._missing, not os.access(self.path, os.R_OK | os.X_OK)
-        if self._missing and not was_missing:
-            _log.warning("%s: the folder is gone or cannot be read; waiting for it", self.name)
-        listed = {}
-        for parent, folders, names in os.walk(self.path):
-            folders[:] = [folder for folder in folders if not is_hidden(folder)]
-            for path in (Path(parent, name) for name in names if not name.startswith(".")):
+    def _whole(self, name: str, status: Status, burst: list[Picture], every: float) -> Iterator[Glimpse]:
+        with suppress(FileNotFoundError):
+            after = Status.of((self.path / name).stat())
+            if after != status and after.inode == status.inode:  # It was written to while we read it.
+                return
+        new, self._rested[name] = name not in self._marks, time.monotonic() + every
+        marks = self._note({name: Mark(status.changed, status.size)})
+        yield Glimpse(status.time, str(self.path / name), burst, upload=new, marks=marks)
+
+    def _clip(self, name: str, status: Status, every: float) -> Iterator[Glimpse]:
+        """A clip whose upload stalled, or whose captioning was stopped, goes on from where it had got to."""
+        path, mark = self.path / name, self._marks.get(name, Mark())
+        with path.open("rb") as file:
+            opening = file.read(_OPENING)
+        length, checksum = mark.opening
+        reached = mark.reached if length and zlib.crc32(opening[:length]) == checksum else -1.0
+        mark = Mark(opening=(len(opening), zlib.crc32(opening)), reached=reached)
+        with VideoFile(path) as clip:
+            for each in sample(clip.frames(), every):
+                if each.start > mark.reached:
+                    first, mark = mark.reached < 0, mark._replace(reached=each.start)
+                    yield Glimpse(status.time, str(path), each.burst, each.start, first, self._note({name: mark}))
+        self._keep({name: mark._replace(changed=status.changed, size=status.size)})
+
+    def _report(self, path: Path, message: str, marks: Marks | None) -> None:
+        _log.warning("%s", message)
+        self.listener(Notice("error", str(path), {"error": message}, marks))
+
+    def _note(self, marks: Mapping[str, Mark]) -> Marks:
+        self._marks |= marks
+        return marks
+
+    def _keep(self, marks: Mapping[str, Mark]) -> None:
+        self.listener(Notice(None, self.name, marks=self._note(marks)))
+
+    def _forget_the_deleted(self) -> None:
+        if gone := self._marks.keys() - self._listed.keys():
+            for name in gone:
+                del self._marks[name]
+            self.listener(Notice(None, self.name, marks=dict.fromkeys(gone)))
+
+    def _list(self) -> tuple[dict[str, Status], bool]:
+        """The photos and clips by their names within the folder, and whether every subfolder could be read."""
+        listed, failed, remaining = {}, set(), [""]
+        while remaining:
+            parent = remaining.pop()
+            try:
+                entries = [entry for entry in os.scandir(self.path / parent) if not is_hidden(entry.name)]
+            except OSError:
+                failed.add(parent)
+                continue
+            for entry in entries:
                 with suppress(OSError):  # Cameras delete their old files.
-                    if path.suffix.lower() in _SUFFIXES and S_ISREG((status := path.stat()).st_mode):
-                        listed[str(path)] = status.st_mtime_ns, status.st_size
-        changed = {name for name, state in listed.items() if self._listed.get(name) != state}
-        self._waiting = {name: since for name, since in self._waiting.items() if name in listed}
-        self._waiting |= dict.fromkeys(changed)
-        self._listed = listed
-        return changed
+                    if entry.is_dir(follow_symlinks=False):
+                        remaining.append(parent + entry.name + os.sep)
+                    elif entry.name[entry.name.rfind(".") :].lower() in _SUFFIXES and entry.is_file():
+                        listed[parent + entry.name] = Status.of(os.stat(entry))  # noqa: PTH116  Many times as fast.
+        self._tell_presence("" not in failed)
+        return listed, not failed
+
+    def _tell_presence(self, present: bool) -> None:
+        was, self._present = self._present, present
+        if not present:
+            cause = "the folder is gone or cannot be read"
+            if was is not False:
+                _log.warning("%s: %s; waiting for it", self.name, cause)
+            self.listener(Notice("offline", self.name, {"cause": cause}))
+        elif not was:
+            self.listener(Notice("online", self.name))
 
 
-def _read(path: Path) -> list[Picture]:
-    if not video.is_video(path):
-        photo = load_image(path, at_least=720)
-        return [np.asarray(photo.resize(working_size(*photo.size), Image.Resampling.BOX))]
+def _opens(path: Path) -> bool:
+    try:
+        with VideoFile(path) if video.is_video(path) else load_image(path, at_least=64):
+            return True
+    except (ImageError, VideoError):
+        return False
+
+
+def _photo(path: Path) -> list[Picture]:
+    photo = load_image(path, at_least=720)
+    return [np.asarray(photo.resize(working_size(*photo.size), Image.Resampling.BOX))]
+
+
+def _end_of_clip(path: Path) -> list[Picture]:
     with VideoFile(path) as clip:
         last = deque(clip.frames(), maxlen=BURST_FRAMES)
         return [frame.picture() for start, _, frame in reversed(last) if last[-1][0] - start <= BURST_SECONDS]

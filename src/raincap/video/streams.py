@@ -7,13 +7,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 from raincap.video.certificates import certificate_fault, tls_options
-from raincap.video.frames import SELF_CONTAINED, Decoder, Frame, Picture, VideoError, import_av, open_container
+from raincap.video.frames import SELF_CONTAINED, Decoder, Frame, VideoError, import_av, open_container
 from raincap.video.sampling import BURST_FRAMES, BURST_SECONDS
+from raincap.video.sources import Glimpse, Listener, Notice, unheard
 from raincap.video.urls import check_url, without_secrets
 
 FIRST_RETRY, LONGEST_RETRY = 0.5, 30.0  # seconds
@@ -31,24 +31,17 @@ _REFUSALS = ("HTTPUnauthorizedError", "HTTPForbiddenError", "HTTPNotFoundError")
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Glimpse:
-    """What a live source shows now."""
-
-    time: datetime
-    origin: str  # the file, or the camera's name without its password
-    burst: list[Picture]  # the newest frame, then the ones before it
-
-
 class Stream:
     def __init__(self, address: str, name: str, format: str | None, options: dict[str, str]) -> None:
         self.name = name
+        self.listener: Listener = unheard  # It is called from the reading thread.
         self._address, self._format, self._options = address, format, options
         self._av = import_av()
         self._recent: deque[tuple[float, Frame]] = deque(maxlen=BURST_FRAMES)
         self._lock = threading.Lock()
         self._news, self._stop = threading.Event(), threading.Event()
         self._received, self._heard = 0, 0.0  # frames so far, and when the last came or we began to connect
+        self._online = False
         self._failure: Exception | None = None
 
     @classmethod
@@ -65,13 +58,17 @@ class Stream:
             return cls(f"video={device}", name, "dshow", {})
         return cls(f"/dev/video{device}" if device.isdecimal() else device, name, "v4l2", {})
 
+    def close(self) -> None:
+        """Make `glimpses` end. Any thread may call it."""
+        self._stop.set()
+
     def glimpses(self, every: float, retries: int | None) -> Generator[Glimpse, None, None]:
-        """Yield the newest frames each time that it is asked, waiting if none has come since the last time."""
+        """Yield the newest frames when asked, but at most once in `every` seconds, and never the same ones twice."""
         self._av.logging.set_level(None)  # FFmpeg's own messages quote URLs in full.
         reader = threading.Thread(target=self._read, args=(every, retries), name="raincap-stream", daemon=True)
         reader.start()
         try:
-            while True:
+            while not self._stop.is_set():
                 if not self._news.wait(0.2):
                     if self._failure and not self._news.is_set():
                         raise self._failure
@@ -79,9 +76,10 @@ class Stream:
                 with self._lock:
                     recent = list(reversed(self._recent))
                     self._news.clear()
-                newest = recent[0][0]
+                newest, due = recent[0][0], time.monotonic() + every
                 burst = [frame.picture() for arrived, frame in recent if 0 <= newest - arrived <= BURST_SECONDS]
                 yield Glimpse(datetime.fromtimestamp(newest).astimezone(), self.name, burst)
+                self._stop.wait(due - time.monotonic())
         finally:
             self._stop.set()
             reader.join(1)
@@ -104,11 +102,14 @@ class Stream:
             if cause is None and self._received == before + 1:  # The URL gives one snapshot for each request.
                 self._stop.wait(every)
                 continue
-            message = f"{self.name}: {cause or 'the stream ended'}"
+            cause = cause or "the stream ended"
+            message = f"{self.name}: {cause}"
             # A wrong password will stay wrong, and cameras lock out those who keep trying it.
             if (refused and not self._received) or (retries is not None and failures >= retries):
                 raise VideoError(message)
             _log.warning("%s; trying again in %g s", message, pause)
+            self._online = False
+            self.listener(Notice("offline", self.name, {"cause": cause}))
             self._stop.wait(pause)
             failures, pause = failures + 1, min(2 * pause, LONGEST_RETRY)
 
@@ -143,6 +144,9 @@ class Stream:
                 break
             ours = packet.stream.index == decoder.stream.index
             for frame in decoder.decode(packet) if ours else []:
+                if not self._online:
+                    self._online = True
+                    self.listener(Notice("online", self.name))
                 with self._lock:
                     self._recent.append((time.time(), frame))
                     self._received += 1

@@ -1,0 +1,135 @@
+"""A thread for each camera looks for changes, and the cameras take turns at the one model."""
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from PIL import Image
+
+from raincap.cameras.settings import CameraSettings
+from raincap.video.folders import Folder
+from raincap.video.selection import Selector
+from raincap.video.sources import Glimpse, Mark, Notice
+from raincap.video.streams import Stream
+from raincap.video.watching import find_source, is_device
+
+SECOND_CHANCE = 900.0  # seconds before a camera that refused us is tried again
+
+
+@dataclass(frozen=True)
+class Sight:
+    """A frame that is worth a caption."""
+
+    glimpse: Glimpse  # without its frames
+    photo: Image.Image
+
+
+Item = Sight | Notice | Exception  # An exception says that the feed has given up.
+
+
+class Turns:
+    """A queue for each camera. The camera that has gone longest without the model is served first."""
+
+    def __init__(self) -> None:
+        self._queues: dict[str, deque[Item]] = {}  # in the order of their turns
+        self._changed = threading.Condition()
+
+    def put(self, camera: str, item: Item) -> None:
+        """At most two sights wait: the first, which may be all that is seen of a passer-by, and the newest."""
+        with self._changed:
+            if camera not in self._queues:
+                self._queues = {camera: deque(), **self._queues}
+            queue = self._queues[camera]
+            waiting = [place for place, each in enumerate(queue) if isinstance(each, Sight)]
+            if isinstance(item, Sight) and len(waiting) > 1:
+                del queue[waiting[-1]]
+            queue.append(item)
+            self._changed.notify_all()
+
+    def is_taken(self, camera: str, timeout: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: not self._queues[camera], timeout)
+
+    def take(self, timeout: float) -> tuple[str, Item] | None:
+        with self._changed:
+            if not self._changed.wait_for(lambda: any(self._queues.values()), timeout):
+                return None
+            camera = next(name for name, queue in self._queues.items() if queue)
+            item = self._queues[camera].popleft()
+            if isinstance(item, Sight):
+                self._queues[camera] = self._queues.pop(camera)
+            self._changed.notify_all()
+            return camera, item
+
+
+class Feed:
+    """Puts what one camera shows into `turns`. A folder waits for each of its turns, and so drops nothing."""
+
+    def __init__(self, name: str, settings: CameraSettings, turns: Turns) -> None:
+        self.name, self._settings, self._turns = name, settings, turns
+        self.source = self._find()
+        self.look_by = math.inf  # A frame from this time on is captioned even if nothing has changed.
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="raincap-feed", daemon=True)
+
+    def prepare(self, marks: Mapping[str, Mark] | None) -> None:
+        """List a folder now, so that what comes while the model loads counts as new."""
+        if isinstance(self.source, Folder):
+            if marks is not None:
+                self.source.resume(marks)
+            self.source.look()
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stop.set()
+        self.source.close()
+
+    def join(self, timeout: float) -> None:
+        if self._thread.is_alive():
+            self._thread.join(timeout)
+
+    def _find(self) -> Stream | Folder:
+        settings, address = self._settings, self._settings.source
+        if "://" in address or Path(address).is_file() or (is_device(address) and not Path(address).is_dir()):
+            source = find_source(address, verify=not settings.insecure)
+        else:  # It need not be there yet: a share may be mounted later.
+            source = Folder(Path(address), newest_only=settings.newest_only, backlog=settings.backlog)
+        source.listener = lambda notice: self._turns.put(self.name, notice)
+        return source
+
+    def _run(self) -> None:
+        while not self._stop.is_set():
+            try:
+                self._follow()
+            except Exception as error:  # It costs only this camera.
+                self._turns.put(self.name, error)
+                if self._settings.retries is not None or self._stop.wait(SECOND_CHANCE):
+                    return
+                if isinstance(self.source, Stream):
+                    self.source = self._find()
+
+    def _follow(self) -> None:
+        settings, selector, stale = self._settings, None, math.inf
+        with closing(self.source.glimpses(settings.every, settings.retries)) as glimpses:
+            for glimpse in glimpses:
+                # Rain, fog and dusk are by design no change of scene, so now and then we start afresh.
+                if selector is None or glimpse.upload or time.monotonic() >= stale or time.time() >= self.look_by:
+                    selector = Selector(
+                        combine=settings.combine,
+                        sensitivity=settings.sensitivity,
+                        zones=settings.zones,
+                        ignore=settings.ignore,
+                    )
+                if photo := selector.choose(glimpse.burst):
+                    stale, self.look_by = time.monotonic() + (settings.refresh or math.inf), math.inf
+                    self._turns.put(self.name, Sight(replace(glimpse, burst=[]), photo))
+                    while isinstance(self.source, Folder) and not self._turns.is_taken(self.name, 0.2):
+                        if self._stop.is_set():
+                            return
