@@ -16,7 +16,7 @@ from raincap.models.sentences import Request
 from raincap.speeds import Speed
 from raincap.video.sampling import check_interval
 from raincap.video.scenes import ChangeDetector
-from raincap.video.urls import check_receiver, without_secrets
+from raincap.video.urls import check_receiver, check_url, without_secrets
 from raincap.video.watching import find_source, is_device
 
 OFFLINE = "offline"  # a rule about the camera itself
@@ -201,7 +201,12 @@ def _read(config: Path) -> dict[str, Any]:
         if not name.strip():
             raise UsageError(f"{config}: a camera's name is empty")
         source = table["source"]
-        if "://" not in source and not is_device(source):
+        if "://" in source:
+            try:
+                check_url(source)
+            except UsageError as error:
+                raise UsageError(f"{config}: cameras.{name}.source: {error}") from None
+        elif not is_device(source):
             if without_secrets(source) != source and not Path(place(source)).is_dir():
                 raise UsageError(f"{config}: cameras.{name}.source: no such folder; nor is it a URL")
             table["source"] = place(source)

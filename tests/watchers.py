@@ -1,0 +1,125 @@
+"""For the tests of `raincap watch`: a model that sees facts in colours, a running service, and a webhook's receiver."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+from clips import ColourNamer, jpeg
+
+from raincap.cameras.service import Service
+from raincap.cameras.settings import gather
+from raincap.facts import TAGS
+
+
+class Lookout(ColourNamer):
+    """Blue is a flood and red is a person. "Is it green?" and the like are answered truly."""
+
+    def caption(self, photo, **options):
+        caption = super().caption(photo, **options)
+        seen = {"blue": "flood", "red": "person"}.get(caption.text)
+        caption.weather, caption.tags = "rain", {tag: 0.9 if tag in (seen, "rain") else 0.02 for tag in TAGS}
+        return caption
+
+    def ask(self, photo, prompts, *, method):
+        results = [self.caption(photo, method=method) for _ in prompts]
+        for prompt, result in zip(prompts, results, strict=True):
+            if prompt:
+                result.text, result.probability = ("Yes.", 0.8) if result.text in prompt else ("No.", 0.1)
+        return results
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return found
+
+
+def upload(folder, name, colour, second=None):
+    """Whole at once, and with the time of change `second`."""
+    folder.mkdir(exist_ok=True)
+    (folder / ".part").write_bytes(jpeg(colour))
+    if second is not None:
+        os.utime(folder / ".part", (second, second))
+    (folder / ".part").replace(folder / name)
+
+
+def read_rows(path):
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [json.loads(line) for line in lines]
+
+
+def captions(rows, camera=None):
+    return [row["caption"] for row in list(rows) if "caption" in row and camera in (None, row["camera"])]
+
+
+@contextmanager
+def watching(*sources, model=None, config=None, **flags):
+    """Yields the list that the rows arrive in, unless they go to a file."""
+    rows, errors = [], []
+    settings = gather([str(source) for source in sources], {"every": 0.01, **flags}, config)
+
+    def run():
+        try:
+            service.run(model or Lookout())
+        except Exception as error:
+            errors.append(error)
+
+    with Service(settings, lambda line: rows.append(json.loads(line))) as service:
+        thread = threading.Thread(target=run)
+        thread.start()
+        try:
+            yield rows
+        finally:
+            service.stop()
+            thread.join()
+            assert not errors
+
+
+@contextmanager
+def process(*arguments):
+    """The real command in a process of its own, with `Lookout` for its model."""
+    program = "import raincap.cli, watchers; raincap.load = lambda *_, **__: watchers.Lookout(); raincap.cli.main()"
+    command = [sys.executable, "-c", program, "watch", *map(str, arguments)]
+    with subprocess.Popen(command, cwd=Path(__file__).parent, stderr=subprocess.PIPE, text=True) as running:
+        try:
+            yield running
+        finally:
+            running.kill()
+
+
+class _Receiver(BaseHTTPRequestHandler):
+    def do_POST(self):
+        row = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.posts.append(row)
+        self.server.last = self.path, self.headers
+        if (status := self.server.answer(row)) is not None:
+            self.send_response(status)
+            self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def receiver(answer=lambda row: 200, *, listening=True):
+    """One that is not listening refuses connections until its `start()`."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Receiver, bind_and_activate=False) as server:
+        server.server_bind()
+        server.posts, server.answer, server.host = [], answer, f"127.0.0.1:{server.server_port}"
+        thread = threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True)
+        server.start = lambda: (server.server_activate(), thread.start())
+        if listening:
+            server.start()
+        try:
+            yield server
+        finally:
+            if thread.is_alive():
+                server.shutdown()
