@@ -52,7 +52,7 @@ class Rule(_Table):
         self.condition = self.condition.strip()
         if self.condition.lower() in (*TAGS, OFFLINE):
             self.condition = self.condition.lower()
-        elif not _is_yes_or_no(self.condition):
+        elif not Request(self.condition or None).is_yes_or_no:
             raise UsageError(
                 f"'{self.condition[:80]}' is neither a yes-or-no question, such as \"Is the gate open?\", "
                 f"nor one of {', '.join(TAGS)}, {OFFLINE}"
@@ -161,11 +161,6 @@ def slug(name: str) -> str:
     letters = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode().lower()
     plain = re.sub(r"[^a-z0-9_-]+", "_", letters)[:48].strip("_")
     return name if plain == name else f"{plain}_{zlib.crc32(name.encode(errors='replace')):08x}".lstrip("_")
-
-
-def _is_yes_or_no(text: str) -> bool:
-    Request(text or None)
-    return bool(re.match(r"(is|are|was|were|has|have|do|does|did|can|could|will)\s+\w", text, re.IGNORECASE))
 
 
 def _joined(general: Mapping[str, Any], special: Mapping[str, Any]) -> dict[str, Any]:
