@@ -50,10 +50,12 @@ class FakeModel:
             return error
         return SimpleNamespace(**usual | self.says.get(image.name, {}), method=method)
 
-    def derain(self, image, *, layers):
+    def derain(self, image, *, layers, strength=1.0):
         photo = load_image(image)
         a, t, s = (Image.new("L", photo.size, level) if layers else None for level in (1, 2, 3))
-        return SimpleNamespace(image=ImageOps.invert(photo), light=a, transmission=t, streaks=s)
+        return SimpleNamespace(
+            image=Image.blend(photo, ImageOps.invert(photo), strength), light=a, transmission=t, streaks=s
+        )
 
 
 def runner(folder, monkeypatch, capsys):

@@ -156,3 +156,21 @@ def test_the_command_captions_a_folder_with_a_bad_file_in_it(captioner, tiny_mod
     bad, good = map(json.loads, capsys.readouterr().out.splitlines())
     assert set(bad) == {"path", "error"}
     assert good["caption"] == captioner.caption(scenes / "images" / "01.png").text
+
+
+def test_running_out_of_memory_costs_only_the_photos_that_never_fit(captioner, scenes, monkeypatch):
+    photos = [scenes / "images" / f"0{number}.png" for number in range(3)]
+    expected = captioner.caption(photos)
+    encoder = captioner.encoder("matched")
+    encode_all, prepare, room = encoder.encode_all, encoder.prepare, 1
+
+    def allocate(fits):
+        torch.empty(1 if fits else 1 << 60, dtype=torch.uint8)
+
+    monkeypatch.setattr(encoder, "prepare", lambda photo: allocate(photo.width != 99) or prepare(photo))
+    monkeypatch.setattr(encoder, "encode_all", lambda batch: allocate(len(batch) <= room) or encode_all(batch))
+    first, *rest = captioner.stream([draw_scene(0, (99, 48))[0], *photos])
+    assert str(first) == "<Image>: not enough memory to caption it"
+    assert [each.text for each in rest] == [each.text for each in expected]
+    room = 0
+    assert list(map(str, captioner.stream(photos))) == [f"{path}: not enough memory to caption it" for path in photos]

@@ -1,11 +1,13 @@
 """How `caption` and `derain` treat files, with a stand-in model that reads the photos for real."""
 
+import errno
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from fake_model import listing
 from PIL import Image
@@ -111,7 +113,7 @@ def test_a_method_the_model_lacks_leaves_no_output(run):
 
 def test_the_output_suffix_picks_the_format_unless_one_is_given(run):
     assert run("caption in/a.png --output new/a.CSV") == (0, "", "")
-    assert Path("new/a.CSV").read_text().splitlines()[1] == "in/a.png,1 wide,matched,0.5,,0.9,false"
+    assert Path("new/a.CSV").read_text().splitlines()[1] == "in/a.png,1 wide,matched,0.5,,0.9,false,1 wide" + "," * 10
     assert run("caption in/a.png --output new/a.CSV --format text --overwrite") == (0, "", "")
     assert Path("new/a.CSV").read_text() == "1 wide\n"
     assert listing("new") == [".a.CSV.raincap", "a.CSV"]
@@ -181,3 +183,36 @@ def test_help_lists_every_speed_and_recipe(run, monkeypatch):
     monkeypatch.setattr("typer.rich_utils.MAX_WIDTH", 200)
     assert "accurate|balanced|fast|fastest" in run("serve --help")[1]
     assert "one of: base, default, " in run("train --help")[1]
+
+
+def test_a_photo_too_large_for_the_memory_costs_only_itself(run, model, monkeypatch):
+    derain = model.derain
+
+    def hungry(image, **options):
+        np.empty(1 << 60 if image.width == 2 else 1, np.uint8)
+        return derain(image, **options)
+
+    monkeypatch.setattr(model, "derain", hungry)
+    status, _, err = run("derain in --output out")
+    assert (status, listing("out")) == (1, ["a.png", "c.png"])
+    assert err.splitlines()[0] == "raincap: in/b.png: not enough memory to restore it"
+    monkeypatch.setattr("raincap.load", lambda *_, **__: np.empty(1 << 60, np.uint8))
+    status, _, err = run("caption in")
+    assert (status, err.count("\n"), "not enough memory" in err) == (1, 1, True)
+
+
+@pytest.mark.parametrize(
+    ("command", "file"),
+    [
+        ("derain in --output out", "out/a.png"),
+        ("synth in --output out", "out/.raincap-synth.jsonl"),
+        ("caption in --format xmp-description", "in/a.png.xmp"),
+    ],
+)
+def test_a_full_disk_names_the_file_and_leaves_no_part_of_it(run, monkeypatch, command, file):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", full)
+    assert run(command) == (1, "", f"raincap: cannot write {file}: No space left on device\n")
+    assert not [*Path().rglob("*.partial"), *Path().glob(file)]

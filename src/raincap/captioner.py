@@ -12,8 +12,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from raincap.errors import ImageError, UsageError
-from raincap.media.images import ImageSource, load_image
+from raincap.errors import ImageError, UsageError, enough_memory
+from raincap.media.images import ImageSource, describe, load_image
 from raincap.models import trust
 from raincap.models.backbone import load_backbone
 from raincap.models.encoders import Encoder, Prepared, available_methods
@@ -146,9 +146,10 @@ class Captioner:
     def ask(self, image: ImageSource, prompts: Sequence[str | None], *, method: str = "matched") -> list[Caption]:
         """A result for each prompt about one photo, which is encoded only once. None asks for the caption."""
         encoder, requests = self.encoder(method), [Request(prompt).understood() for prompt in prompts]
-        prepared = encoder.prepare(load_image(image, at_least=self.backbone.input_size))
-        features = torch.empty(0) if prepared.blank else encoder.encode(prepared)[0]
-        return self.answer(prepared, features, requests, method)
+        with enough_memory(describe(image), "caption it"):
+            prepared = encoder.prepare(load_image(image, at_least=self.backbone.input_size))
+            features = torch.empty(0) if prepared.blank else encoder.encode(prepared)[0]
+            return self.answer(prepared, features, requests, method)
 
     def answer(self, photo: Prepared, features: Tensor, requests: Sequence[Request], method: str) -> list[Caption]:
         """`ask`, for a photo whose features [L, D] are known. Its yes-or-no questions share one pass of the decoder."""
@@ -183,7 +184,26 @@ class Captioner:
     def _caption_batch(
         self, images: Iterable[ImageSource], encoder: Encoder, request: Request
     ) -> list[Caption | ImageError]:
-        outcomes = _prepare_all(images, encoder)
+        return self._describe_within_memory(_prepare_all(images, encoder), encoder, request)
+
+    def _describe_within_memory(
+        self, named: list[tuple[str, Prepared | ImageError]], encoder: Encoder, request: Request
+    ) -> list[Caption | ImageError]:
+        """A batch that does not fit is halved, down to single photos."""
+        if not named:
+            return []
+        try:
+            with enough_memory(named[0][0], "caption it"):
+                return self._describe_all([outcome for _, outcome in named], encoder, request)
+        except ImageError as error:
+            if len(named) == 1:
+                return [error]
+        halves = named[: len(named) // 2], named[len(named) // 2 :]
+        return [result for half in halves for result in self._describe_within_memory(half, encoder, request)]
+
+    def _describe_all(
+        self, outcomes: list[Prepared | ImageError], encoder: Encoder, request: Request
+    ) -> list[Caption | ImageError]:
         seen = [outcome for outcome in outcomes if isinstance(outcome, Prepared) and not outcome.blank]
         features = encoder.encode_all(seen) if seen else torch.empty(0)
         said = zip(self.backbone.describe(features, request) if seen else [], seen, features, strict=True)
@@ -206,8 +226,8 @@ def load(model: str | Path = "default", *, device: str = "auto", speed: str = "b
     raise UsageError(f"There is no speed '{speed}'. Choose from: {', '.join(SPEEDS)}.")
 
 
-def _prepare_all(images: Iterable[ImageSource], encoder: Encoder) -> list[Prepared | ImageError]:
-    """Read and restore a few photos at a time, each on a thread of its own."""
+def _prepare_all(images: Iterable[ImageSource], encoder: Encoder) -> list[tuple[str, Prepared | ImageError]]:
+    """Read and restore a few photos at a time, each on a thread of its own. Each comes after its name."""
 
     def read(image: ImageSource) -> Image.Image | ImageError:
         try:
@@ -215,15 +235,19 @@ def _prepare_all(images: Iterable[ImageSource], encoder: Encoder) -> list[Prepar
         except ImageError as error:
             return error
 
-    def prepare(photo: Image.Image | ImageError) -> Prepared | ImageError:
-        return photo if isinstance(photo, ImageError) else encoder.prepare(photo)
+    def prepare(name: str, photo: Image.Image | ImageError) -> tuple[str, Prepared | ImageError]:
+        try:
+            with enough_memory(name, "caption it"):
+                return name, photo if isinstance(photo, ImageError) else encoder.prepare(photo)
+        except ImageError as error:
+            return name, error
 
     threads, started = torch.get_num_threads(), []
     workers = min(threads, _MOST_WORKERS)
     try:
         with ThreadPoolExecutor(workers) as pool:
             for image in images:  # Read here, as the caller may reuse this array or file for its next image.
-                started.append(pool.submit(prepare, read(image)))
+                started.append(pool.submit(prepare, describe(image), read(image)))
                 wait(started[:-workers])
     finally:
         torch.set_num_threads(threads)  # A worker may have left its own count as the default for new threads.

@@ -12,7 +12,7 @@ import typer
 
 from raincap.caption_job import CaptionJob
 from raincap.cli import common
-from raincap.cli.caption_outputs import Format, Outputs
+from raincap.cli.caption_outputs import Format, Outputs, SidecarName
 from raincap.cli.common import Method, Speed
 from raincap.cluster.session import check_ray
 from raincap.errors import ImageError, UsageError
@@ -46,8 +46,9 @@ def caption(
         typer.Option(
             "--format",
             metavar="NAME",
-            help="text, jsonl, csv, coco, html, imagefolder, txt-sidecar or xmp-sidecar. For video: text, jsonl, vtt "
-            "or srt. By default what the suffix of --output implies, or else text; for video, jsonl.",
+            help="text, jsonl, csv, coco, html, imagefolder, txt-sidecar, xmp-sidecar (alt text) or xmp-description "
+            "(for photo managers). For video: text, jsonl, vtt or srt. "
+            "By default what the suffix of --output implies, or else text; for video, jsonl.",
             rich_help_panel=_OUTPUT,
         ),
     ] = None,
@@ -88,6 +89,14 @@ def caption(
         bool,
         typer.Option(help="On a still camera, combine neighbouring frames to remove streaks.", rich_help_panel=_VIDEO),
     ] = True,
+    sidecar_name: Annotated[
+        SidecarName | None,
+        typer.Option(
+            help="stem gives a.xmp for a.jpg, and full gives a.jpg.xmp.",
+            show_default="full for xmp-description, else stem",
+            rich_help_panel=_OUTPUT,
+        ),
+    ] = None,
 ) -> None:
     """Caption photos or video taken in heavy rain."""
     job = CaptionJob(model, device, Speed(speed).value, Method(method).value, prompt, detail, batch_size)
@@ -104,6 +113,8 @@ def caption(
 
         if resume or ray is not None:
             raise UsageError(f"{'--resume' if resume else '--ray'} is for photos, not video")
+        if sidecar_name:
+            raise UsageError("--sidecar-name is for photos, not video")
         if format and format not in _VIDEO_FORMATS:
             raise UsageError(f"the {format} format is for photos; for video choose from: {', '.join(_VIDEO_FORMATS)}")
         caption_videos(
@@ -122,7 +133,7 @@ def caption(
 
     if ray is not None:
         check_ray(ray)
-    outputs = Outputs(paths, _find_photos(paths), format, output)
+    outputs = Outputs(paths, _find_photos(paths), format, output, sidecar_name)
     _caption_photos(job, outputs, overwrite=overwrite, resume=resume, ray=ray, workers=workers)
 
 
@@ -168,7 +179,7 @@ def _caption_photos(
             raise typer.Exit(common.INTERRUPTED) from None
         finally:
             destination.finish()
-    common.exit_if_failed(failed, len(outputs.photos))
+    common.exit_if_failed(failed + outputs.refused, len(outputs.photos))
 
 
 def _results(

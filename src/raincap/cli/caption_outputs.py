@@ -1,5 +1,7 @@
 """Where `raincap caption` sends its results: a stream, a results file or sidecars."""
 
+import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from enum import StrEnum
@@ -25,8 +27,14 @@ class Format(StrEnum):
     IMAGEFOLDER = "imagefolder"
     TXT_SIDECAR = "txt-sidecar"
     XMP_SIDECAR = "xmp-sidecar"
+    XMP_DESCRIPTION = "xmp-description"
     VTT = "vtt"
     SRT = "srt"
+
+
+class SidecarName(StrEnum):
+    STEM = "stem"  # a.xmp
+    FULL = "full"  # a.jpg.xmp
 
 
 _BY_SUFFIX = {
@@ -38,7 +46,7 @@ _BY_SUFFIX = {
     ".vtt": Format.VTT,
     ".srt": Format.SRT,
 }
-_SIDECARS = {Format.TXT_SIDECAR: ".txt", Format.XMP_SIDECAR: ".xmp"}
+_SIDECARS = {Format.TXT_SIDECAR: ".txt", Format.XMP_SIDECAR: ".xmp", Format.XMP_DESCRIPTION: ".xmp"}
 
 
 class Destination(Protocol):
@@ -49,13 +57,23 @@ class Destination(Protocol):
 class Outputs:
     """Checks the options on creation, and touches files only in `open`."""
 
-    def __init__(self, paths: Sequence[Path], photos: list[Path], format: Format | None, file: Path | None) -> None:
-        self.photos = photos
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        photos: list[Path],
+        format: Format | None,
+        file: Path | None,
+        sidecar_name: SidecarName | None = None,
+    ) -> None:
+        self.photos, self.sidecar_name = photos, sidecar_name
+        self.refused = 0  # photos that `open` found no way to write for
         self.format = format or _BY_SUFFIX.get(file.suffix.lower() if file else "", Format.TEXT)
         if self.format in (Format.VTT, Format.SRT):
             raise UsageError(f"the {self.format} format is for video, and these are photos")
         if self.format in _SIDECARS and file is not None:
             raise UsageError("sidecars go beside their photos; leave out --output")
+        if sidecar_name and self.format not in _SIDECARS:
+            raise UsageError(f"--sidecar-name needs one of these formats: {', '.join(_SIDECARS)}")
         self.file = _metadata_file(paths, photos, file) if self.format == Format.IMAGEFOLDER else file
 
     @contextmanager
@@ -97,13 +115,22 @@ class Outputs:
         return partial(open_writer, self.format.value)
 
     def _sidecars(self, overwrite: bool) -> tuple[Destination, list[Path]]:
-        from raincap.media.sidecars import SidecarWriter
+        from raincap.media.sidecars import DescriptionWriter, SidecarWriter
 
-        writer = SidecarWriter(common.stdout(), self.photos, _SIDECARS[self.format], overwrite=overwrite)
+        describing = self.format == Format.XMP_DESCRIPTION
+        full = self.sidecar_name == SidecarName.FULL if self.sidecar_name else describing
+        kind = DescriptionWriter if describing else SidecarWriter
+        writer = kind(common.stdout(), self.photos, _SIDECARS[self.format], overwrite=overwrite, full_names=full)
         pending = [photo for photo in self.photos if not writer.is_captioned(photo)]
         if kept := len(self.photos) - len(pending):
             report(f"{kept} of {len(self.photos)} photos already have a caption; --overwrite replaces those")
-        return writer, pending
+        folders = Counter(photo.parent for photo in pending if os.path.lexists(photo))
+        closed = {folder: count for folder, count in folders.items() if not os.access(folder, os.W_OK)}
+        for folder, count in closed.items():
+            report(f"cannot write sidecars into {folder}: it is read-only; for its {count} photos, use --output FILE")
+        writable = [photo for photo in pending if photo.parent not in closed]
+        self.refused = len(pending) - len(writable)
+        return writer, writable
 
 
 class _Stream:

@@ -1,5 +1,6 @@
 """`raincap derain`."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -7,14 +8,23 @@ import typer
 
 import raincap
 from raincap.cli import common
-from raincap.errors import ImageError
-from raincap.media.files import LAYER_TAGS, find_images, output_names
+from raincap.errors import ImageError, UsageError, enough_memory
+from raincap.media.files import LAYER_TAGS, find_images, output_names, own_suffix
 from raincap.media.results import report
+
+
+class Format(StrEnum):
+    PNG = "png"
+    JPEG = "jpeg"
+    SAME = "same"
+
+
+_SUFFIXES = {Format.PNG: ".png", Format.JPEG: ".jpg"}
 
 
 def derain(
     paths: common.Paths,
-    output: Annotated[Path, typer.Option(metavar="DIR", help="Folder that gets a <stem>.png for each photo.")],
+    output: Annotated[Path, typer.Option(metavar="DIR", help="Folder that gets a restored copy of each photo.")],
     layers: Annotated[
         bool,
         typer.Option("--layers", help="Also write the light, transmission and streaks as .A, .T and .S.png."),
@@ -22,13 +32,22 @@ def derain(
     overwrite: common.Overwrite = False,
     model: common.Model = "default",
     device: common.Device = "auto",
+    strength: Annotated[float, typer.Option(help="From 0, the photo as it is, to 1, all the rain out.")] = 1.0,
+    format: Annotated[Format, typer.Option("--format", help="same keeps each photo's own format.")] = Format.PNG,
+    location: Annotated[bool, typer.Option(help="Keep the GPS position and the place names in the metadata.")] = True,
 ) -> None:
-    """Write photos with the rain taken out, each at its own size."""
+    """Write photos with the rain taken out, each at its own size and with its EXIF, XMP and colour profile."""
+    from raincap.media.copies import Original
     from raincap.media.images import save_png
 
+    if not 0 <= strength <= 1:
+        raise UsageError(f"--strength takes a number from 0 to 1, not {strength:g}")
     photos = find_images(paths, skip=output)
-    tags = ("", *LAYER_TAGS) if layers else ("",)
-    targets = {photo: [output / f"{stem}{tag}.png" for tag in tags] for photo, stem in output_names(photos).items()}
+    layer_endings = [f"{tag}.png" for tag in LAYER_TAGS if layers]
+    targets = {
+        photo: [output / (stem + ending) for ending in (_SUFFIXES.get(format) or own_suffix(photo), *layer_endings)]
+        for photo, stem in output_names(photos).items()
+    }
     common.check_outputs((path for group in targets.values() for path in group), photos, overwrite=overwrite)
     errors = common.errors_if_none_readable(photos)
     for problem in errors:
@@ -36,20 +55,26 @@ def derain(
     common.exit_if_failed(len(errors), len(photos))
 
     derainer = raincap.load_restorer(model, device=device)
+
+    def restore(photo: Path, target: Path, *layer_files: Path) -> None:
+        original = Original.read(photo)
+        restored = derainer.derain(original.srgb, layers=layers, strength=strength)
+        for loss in original.save_copy(restored.image, target, location=location):
+            report(f"{photo}: {loss}, and is left out of {target.name}")
+        for layer, file in zip((restored.light, restored.transmission, restored.streaks), layer_files, strict=False):
+            assert layer is not None
+            save_png(layer, file)
+        if target.stem != photo.stem:
+            report(f"{photo} is written as {target.name} to keep the outputs apart")
+
     failed = 0
     with common.progress("Restoring", len(photos)) as advance:
         for photo in photos:
             try:
-                restored = derainer.derain(photo, layers=layers)
+                with enough_memory(photo, "restore it"):
+                    restore(photo, *targets[photo])
             except ImageError as error:
                 report(error)
                 failed += 1
-            else:
-                images = (restored.light, restored.transmission, restored.streaks) if layers else ()
-                for image, target in zip((restored.image, *images), targets[photo], strict=True):
-                    assert image is not None
-                    save_png(image, target)
-                if targets[photo][0].stem != photo.stem:
-                    report(f"{photo} is written as {targets[photo][0].name} to keep the outputs apart")
             advance()
     common.exit_if_failed(failed, len(photos))

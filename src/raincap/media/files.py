@@ -4,10 +4,11 @@ import itertools
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from raincap.errors import UsageError
-from raincap.media.formats import HEADER_BYTES, RAW_SUFFIXES, SUFFIXES, identify
+from raincap.media.formats import HEADER_BYTES, RAW_SUFFIXES, SUFFIXES, SUFFIXES_OF, identify
 from raincap.media.names import composed, is_hidden, on_disk
 
 LAYER_TAGS = (".A", ".T", ".S")
@@ -71,6 +72,17 @@ def _is_image(path: Path) -> bool:
             return identify(file.read(HEADER_BYTES)) is not None
     except OSError:
         return suffix in SUFFIXES
+
+
+def own_suffix(photo: Path) -> str:
+    """The suffix for a copy in the photo's true format: its own if that fits. PNG's if the format is unknown."""
+    kind = None
+    with suppress(OSError):
+        if photo.is_file():
+            with photo.open("rb") as file:
+                kind = identify(file.read(HEADER_BYTES))
+    suffixes = SUFFIXES_OF[kind or "PNG"]
+    return photo.suffix if photo.suffix.lower() in suffixes else suffixes[0]
 
 
 def output_names(paths: Iterable[Path], *, tags: Sequence[str] = LAYER_TAGS) -> dict[Path, str]:

@@ -5,10 +5,19 @@ import re
 # Pillow reads many more, some by running other programs (EPS runs Ghostscript). JPEG covers MPO.
 PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM")
 
-SUFFIXES = frozenset(
-    {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".tif", ".tiff", ".bmp", ".gif"}
-    | {".avif", ".heic", ".heif", ".hif", ".ppm", ".pgm", ".pbm", ".pnm"}
-)
+SUFFIXES_OF = {  # The first is the usual one.
+    "JPEG": (".jpg", ".jpeg", ".jpe", ".jfif"),
+    "PNG": (".png",),
+    "WEBP": (".webp",),
+    "TIFF": (".tif", ".tiff"),
+    "BMP": (".bmp",),
+    "GIF": (".gif",),
+    "AVIF": (".avif",),
+    "HEIC": (".heic", ".heif", ".hif"),
+    "PPM": (".ppm", ".pnm"),
+}
+# These are read too, but promise what a single colour picture is not.
+SUFFIXES = frozenset({".mpo", ".apng", ".pgm", ".pbm"}.union(*SUFFIXES_OF.values()))
 
 # Most camera raw files begin like a TIFF, but Pillow finds at most a thumbnail in them.
 RAW_SUFFIXES = frozenset(
