@@ -1,6 +1,5 @@
 """One parser for each kind of caption file. None of them looks at the images."""
 
-import ast
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -131,7 +130,7 @@ def _rows(rows: Iterable[tuple[str, Row]]) -> list[Entry]:
         fields = records.caption_fields(row)
         if not fields:
             raise DataError(f"{where}: {name} has no 'text' or 'caption'.")
-        values = [_unpack_list(row[key]) for key in fields]
+        values = [records.unpack_list(row[key]) for key in fields]
         if len(values) > 1:  # With a column for each caption, an image that has fewer leaves some blank.
             values = [value for value in values if value]
         captions = [caption for value in values for caption in _captions(value, where)]
@@ -144,18 +143,6 @@ def _rows(rows: Iterable[tuple[str, Row]]) -> list[Entry]:
             by_name[name] = Entry(name, name, captions, split, _others(row, name_field, "split", *fields))
             entries.append(by_name[name])
     return entries
-
-
-def _unpack_list(value: object) -> object:
-    """A list of captions that was written into one cell, as pandas and `datasets` do."""
-    if not (isinstance(value, str) and value.startswith(("['", '["')) and value.endswith("]")):
-        return value
-    # NumPy prints no commas, and Python would join the neighbouring strings into one.
-    strings = re.findall(r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\"""", value)
-    try:
-        return [ast.literal_eval(string) for string in strings] or value
-    except (SyntaxError, ValueError):
-        return value
 
 
 def _captions(value: object, where: str) -> list[str]:

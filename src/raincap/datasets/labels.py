@@ -1,26 +1,53 @@
 """The facts that a captioned set may give for a photo, beside its captions. See docs/caption-files.md."""
 
-import logging
+import ast
+import json
+import re
 from collections.abc import Sequence
-from typing import Literal
+from contextlib import suppress
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
 
 from raincap.datasets.captions import CaptionedImage
-from raincap.datasets.records import name_some
+from raincap.datasets.records import id_text, read_fitting, unpack_list
 from raincap.errors import DataError
 from raincap.facts import WEATHERS
 
 FORMAT_VERSION = 1
 
-logger = logging.getLogger(__name__)
+# Three words, or a full stop. Sets also use "scene" for a category, such as "city street".
+_SENTENCE = re.compile(r"\S\s+\S+\s+\S|\.\s*$")
+
+
+def _word(value: Any) -> Any:
+    """In any case, and 1.0 for 1, which is how pandas writes a column that has gaps."""
+    return value.strip().lower().removesuffix(".0") if isinstance(value, str) else value
+
+
+def _sentences(value: Any) -> Any:
+    value = unpack_list(value)
+    return [value] if isinstance(value, str) and _SENTENCE.search(value) else value
+
+
+def _objects(value: Any) -> Any:
+    """A list that was written into one cell, as JSON or as Python prints it."""
+    for read in (json.loads, ast.literal_eval) if isinstance(value, str) else ():
+        with suppress(SyntaxError, ValueError, TypeError, RecursionError):
+            return read(value)
+    return value
+
+
+Weather = Annotated[Literal["none", "rain", "snow", "fog", "dust"], BeforeValidator(_word)]
+_Flag = Annotated[bool, BeforeValidator(_word)]
+_Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
 
 class Question(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    question: str = Field(min_length=1, max_length=500)
-    answer: bool  # spelt "yes" or "no"
+    question: _Text = Field(max_length=500)
+    answer: _Flag  # spelt "yes" or "no"
 
 
 class Labels(BaseModel):
@@ -28,14 +55,14 @@ class Labels(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    scene: tuple[str, ...] = ()  # captions with no word of the weather
-    weather: Literal["none", "rain", "snow", "fog", "dust"] | None = None
+    scene: Annotated[tuple[_Text, ...], BeforeValidator(_sentences)] = ()  # captions with no word of the weather
+    weather: Weather | None = None
     strength: float | None = Field(default=None, ge=0, le=3)
-    flood: bool | None = None
-    night: bool | None = None
-    person: bool | None = None
-    vehicle: bool | None = None
-    questions: tuple[Question, ...] = ()
+    flood: _Flag | None = None
+    night: _Flag | None = None
+    person: _Flag | None = None
+    vehicle: _Flag | None = None
+    questions: Annotated[tuple[Question, ...], BeforeValidator(_objects)] = ()
 
     def holds(self, tag: str) -> bool | None:
         if tag in WEATHERS:
@@ -45,23 +72,8 @@ class Labels(BaseModel):
 
 def read_labels(items: Sequence[CaptionedImage]) -> list[Labels]:
     """A set may use these names for something else, so a value that does not fit is left out with a warning."""
-    labels: list[Labels] = []
-    unfit: dict[str, list[str]] = {}
     for item in items:
-        fields = {name: value for name, value in item.extra.items() if value not in (None, "")}
-        if fields.get("labels") and fields.get("format_version", FORMAT_VERSION) not in (FORMAT_VERSION, "1"):
-            raise DataError(f"{item.id}: its labels have format version {fields['format_version']}. Upgrade raincap.")
-        if isinstance(fields.get("weather"), str):
-            fields["weather"] = fields["weather"].strip().lower()
-        if isinstance(fields.get("scene"), str):  # as `raincap caption --format imagefolder` writes it
-            fields["scene"] = [fields["scene"]]
-        try:
-            labels.append(Labels.model_validate(fields))
-        except ValidationError as error:
-            for name in dict.fromkeys(str(fault["loc"][0]) for fault in error.errors()):
-                unfit.setdefault(name, []).append(item.id)
-                del fields[name]
-            labels.append(Labels.model_validate(fields))
-    for name, photos in unfit.items():
-        logger.warning("'%s' is not a label that raincap knows, and is left out, for %s", name, name_some(photos))
-    return labels
+        version = id_text(item.extra.get("format_version") or FORMAT_VERSION)
+        if item.extra.get("labels") and _word(version) != str(FORMAT_VERSION):
+            raise DataError(f"{item.id}: its labels have format version {version}. Upgrade raincap.")
+    return read_fitting(Labels, [(item.id, item.extra) for item in items], "the label")

@@ -1,22 +1,29 @@
 """Rows of named fields from JSON, JSON Lines and delimited text, with errors that name the line."""
 
+import ast
 import csv
 import io
 import json
+import logging
 import re
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, Final, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from raincap.errors import DataError
 
 Row = dict[str, Any]
+_Model = TypeVar("_Model", bound=BaseModel)
 
 FILE_FIELDS = ("file_name", "filename", "path", "image_path", "image_name", "image", "file", "image_id")
 _CAPTION_FIELD = re.compile(r"(?:caption|text|comment|sentence)s?_?\d*")
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 20  # lines
+
+logger = logging.getLogger(__name__)
 
 
 def read_text(path: Path) -> str:
@@ -123,6 +130,34 @@ def caption_fields(names: Iterable[str]) -> list[str]:
         if fields := [name for name in found if name.startswith(stem)]:
             return fields
     return []
+
+
+def unpack_list(value: object) -> object:
+    """A list of captions that was written into one cell, as pandas and `datasets` do."""
+    if not (isinstance(value, str) and value.startswith(("['", '["')) and value.endswith("]")):
+        return value
+    # NumPy prints no commas, and Python would join the neighbouring strings into one.
+    strings = re.findall(r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\"""", value)
+    try:
+        return [ast.literal_eval(string) for string in strings] or value
+    except (SyntaxError, ValueError):
+        return value
+
+
+def read_fitting(model: type[_Model], rows: Iterable[tuple[str, Mapping[str, Any]]], what: str) -> list[_Model]:
+    """The optional fields of each named row. A value that does not fit is left out, with a warning for each field."""
+    read, unfit = [], defaultdict(list)
+    for name, row in rows:
+        fields = {key: value for key, value in row.items() if value not in (None, "") and value == value}  # not NaN
+        try:
+            read.append(model.model_validate(fields))
+        except ValidationError as error:
+            for key in dict.fromkeys(str(fault["loc"][0]) for fault in error.errors()):
+                unfit[key].append(f"{name} ({fields.pop(key)!r:.40})")
+            read.append(model.model_validate(fields))
+    for key, names in unfit.items():
+        logger.warning("left out %s '%s' where raincap does not know its value: %s", what, key, name_some(names, 5))
+    return read
 
 
 def file_name(value: object) -> str:
