@@ -3,6 +3,8 @@
 import logging
 import os
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -29,8 +31,18 @@ app.command()(train.train)
 app.command()(reproduce.reproduce)
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"raincap {version('raincap')}")
+        raise typer.Exit
+
+
 @app.callback()
-def _start() -> None:
+def _start(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
     logging.basicConfig(format="raincap: %(message)s")
 
 
