@@ -27,15 +27,15 @@ def reproduce(
     cache: Annotated[bool, typer.Option(help="Keep the test's features on disk, so that it resumes too.")] = True,
 ) -> None:
     """Train every stage of the paper, then write its Table I and a report. Run it again to resume."""
+    from raincap.evaluation.tables import as_text
+    from raincap.reproduction import pipeline
     from raincap.training.recipe import read_recipe
     from raincap.training.runs import train_all
 
     plan = read_recipe(recipe, changes or (), steps)
+    pipeline.check_recipe(plan)
     output = output or Path("runs") / Path(recipe).stem
     splits, failed = shared.readable_splits(data, images, plan, with_test=True)
-
-    from raincap.evaluation.tables import as_text
-    from raincap.reproduction import pipeline
 
     # A folder with this command's model in it is a run to resume. Files of these names in any other are not ours.
     results = [output / name for name in pipeline.RESULTS]

@@ -15,6 +15,7 @@ from raincap.captioner import Captioner
 from raincap.derainer import Derainer
 from raincap.media.images import from_float, to_float
 from raincap.training.checkpoint import checkpoint_file, read_state
+from raincap.training.recipe import Stages
 from raincap.weather.synthesis import Rendering
 
 _THUMBNAIL = 256
@@ -50,7 +51,7 @@ def picture(label: str, image: Image.Image) -> Picture:
 
 def loss_curves(model: Path) -> list[Curve]:
     curves = []
-    for name in ("target", "target-tune", "restorer", "match", "source"):
+    for name in ("target", "target-tune", *(name for name in Stages.model_fields if name != "target")):
         file = checkpoint_file(model, name)
         if not file.exists() or not (history := read_state(file).history):
             continue

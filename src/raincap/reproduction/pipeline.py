@@ -7,7 +7,9 @@ from PIL import Image
 
 from raincap.captioner import load
 from raincap.datasets.splits import Splits
+from raincap.errors import UsageError
 from raincap.evaluation import tables
+from raincap.evaluation.columns import markdown_table
 from raincap.evaluation.comparison import Comparison, compare_methods
 from raincap.evaluation.trial import REFERENCE, Arm, run_trial
 from raincap.reproduction.report import write_report
@@ -17,6 +19,16 @@ from raincap.weather.api import add_rain
 
 MODEL = "model"
 RESULTS = ("table.txt", "table.md", "table.json", "report.html")
+
+
+def check_recipe(recipe: Recipe) -> None:
+    """Refuse now what would otherwise stop the run after its first stages."""
+    if recipe.train.match and recipe.train.joint:
+        raise UsageError(
+            "The recipe has both [train.match] and [train.joint], but the joint stage starts from another model's "
+            "match and replaces this one's. Run the recipe without [train.joint], and then one with [train.joint] "
+            "and without [train.match], whose start_from is the first run's model/."
+        )
 
 
 def measure(
@@ -34,7 +46,7 @@ def measure(
     comparison = compare_methods(trial, settings, meteor=True)
     text, markdown, document, page = (output / name for name in RESULTS)
     write_atomically(text, tables.as_text(comparison))
-    paper = f"\nThe paper's Table I, on MSCOCO:\n\n{tables.markdown_table(tables.PAPER_TABLE)}\n"
+    paper = f"\nThe paper's Table I, on MSCOCO:\n\n{markdown_table(tables.PAPER_TABLE)}\n"
     write_atomically(markdown, tables.as_markdown(comparison) + paper)
     write_atomically(document, comparison.model_dump_json(indent=2) + "\n")
     write_report(page, captioner, trial, comparison)

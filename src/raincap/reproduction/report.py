@@ -22,13 +22,14 @@ def write_report(path: Path, captioner: Captioner, trial: Trial, comparison: Com
     derainer = Derainer(folder, captioner.device) if folder.has("restorer") else None
     best = "matched" if folder.has("match") else "plain"
     gallery, synthesis, features, attention = [], [], [], []
+    references = trial.references
     for number, item in enumerate(trial.items[:_GALLERY]):
         photo = load_image(item.path)
         _, made = rain_on(photo, comparison.settings["weather"], comparison.settings["seed"])
         rainy = from_float(made.rainy)
         captions = [(", ".join(tables.labels(row, comparison)), row.captions[number]) for row in comparison.rows]
         pictures = [figures.picture("clean", photo), figures.picture("heavy rain", rainy)]
-        gallery.append((pictures, [("a reference", item.captions[0]), *captions]))
+        gallery.append((pictures, [("a reference", references[number][0]), *captions]))
         if number < _IN_DETAIL:
             synthesis.append(figures.synthesis_steps(photo, made, derainer))
             features.append(figures.feature_maps(captioner, photo, rainy))
