@@ -2,6 +2,7 @@
 
 import json
 import sys
+import tomllib
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,7 +10,7 @@ import pytest
 
 from raincap.cli import main
 from raincap.errors import ImageError
-from raincap.media.results import open_writer
+from raincap.media.results import Result, open_writer
 
 NAMES = [f"{folder}/{n}.jpg" for folder in ("rain", "fog") for n in range(6)]
 CAPTIONS = {name: f"A w{n} x{n} y{n}, z{n}." for n, name in enumerate(NAMES)}
@@ -133,3 +134,64 @@ def test_a_rainy_copy_beside_the_photos_does_not_stop_it(score):
     write_results({f"rainy/{name}": text for name, text in CAPTIONS.items()})
     code, found, err = score()
     assert (code, err, found["images"], found["CIDEr"]) == (0, "", 12, pytest.approx(10))
+
+
+def test_each_against_is_compared_with_the_results(score):
+    write_results(CAPTIONS)
+    write_results(dict.fromkeys(NAMES, "A dog."), file="worse")
+    write_results(CAPTIONS, "csv", file="same")
+    options = ("--against", "worse", "--against", "same")
+    code, found, _ = score(*options)
+    figures = [(each["file"], each["CIDEr"], each["p_values"]["CIDEr"]) for each in found["comparisons"]]
+    assert (code, figures) == (0, [("worse", 0, pytest.approx(2 / 2**12, abs=0.001)), ("same", pytest.approx(10), 1)])
+    assert (found["against"]["CIDEr"], found["p_values"]["CIDEr"]) == figures[1][1:]
+    header = score(*options, format="text")[1].splitlines()[0]
+    assert header.replace("[95% interval]", "").split() == ["results", "worse", "p", "same", "p"]
+
+
+def test_markdown_and_latex_have_a_row_for_each_file_and_names_stay_text(score):
+    write_results(CAPTIONS)
+    write_results(CAPTIONS, file=(name := "[_a]&b%--1|~.jsonl"))
+    cells = [*["100.0"] * 5, "10.000 [10.000, 10.000]", "1.0000"]
+    lines = score("--against", name, format="markdown")[1].splitlines()
+    assert lines[0] == "| Results | BLEU-1 | BLEU-2 | BLEU-3 | BLEU-4 | ROUGE-L | CIDEr | p (CIDEr) |"
+    assert lines[3] == rf"| [\_a]\&b%--1\|\~.jsonl | {' | '.join(cells)} |"
+    lines = score("--against", name, format="latex")[1].splitlines()
+    assert lines[:2] == [r"\begin{tabular}{lrrrrrrr}", r"\toprule"]
+    assert lines[5] == rf"{{}}[\_a]\&b\%-{{}}-1\textbar{{}}\textasciitilde{{}}.jsonl & {' & '.join(cells)} \\"
+    assert lines[6:9] == [r"\bottomrule", r"\end{tabular}", ""] and all(line[0] == "%" for line in lines[9:])
+
+
+@pytest.mark.parametrize("format", ["jsonl", "csv"])
+def test_labelled_references_give_the_facts(score, format):
+    rows = [{"file_name": name, "text": "A.", "weather": name[:-6], "night": name[-5] == "0"} for name in NAMES]
+    Path("labelled.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with Path("results").open("w", encoding="utf-8") as stream:
+        writer = open_writer(format, stream, [Path(name) for name in NAMES])
+        for n, name in enumerate(NAMES):  # It says fog of the last 9, and night of the first 2.
+            tags = {"night": 0.8 if n < 2 else 0.1}
+            writer.write(Path(name), Result("A rainy day.", "matched", weather="rain" if n < 3 else "fog", tags=tags))
+    code, found, err = score(references="labelled.jsonl")
+    assert (code, err) == (0, "")
+    assert {name: (fact["share"]["value"], fact["count"]) for name, fact in found["facts"].items()} == {
+        "Names the weather": (6 / 12, 12),
+        "Invents night": (0, 10),
+        "The weather field is right": (9 / 12, 12),
+        "Tag night: balanced accuracy": (pytest.approx((1 / 2 + 9 / 10) / 2), 12),
+    }
+    assert "| The weather field is right | 12 | 75% [" in score(references="labelled.jsonl", format="markdown")[1]
+
+
+def test_fields_that_mean_something_else_cost_no_caption(score, caplog):
+    rows = [{"path": name, "caption": text, "tags": ["bus"], "confidence": 87} for name, text in CAPTIONS.items()]
+    Path("results").write_text(json.dumps(rows))
+    code, found, _ = score()
+    assert (code, found["ROUGE_L"], found["facts"]) == (0, 1, {})
+    assert "'tags'" in caplog.text and "(87)" in caplog.text
+
+
+def test_the_command_and_the_citation_give_the_projects_version(run):
+    root = Path(__file__).parents[1]
+    version = tomllib.loads((root / "pyproject.toml").read_text())["project"]["version"]
+    assert run("--version") == (0, f"raincap {version}\n", "")
+    assert f"\nversion: {version}\n" in (root / "CITATION.cff").read_text()

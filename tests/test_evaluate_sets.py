@@ -1,7 +1,10 @@
 """`evaluate` across weathers, on pairs and by a field, with a made-up backbone that names a photo's colours."""
 
 import json
+import re
 import sys
+from dataclasses import astuple
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -11,18 +14,24 @@ from conftest import draw_scene, run_in_process
 from PIL import Image
 from pycocoevalcap.bleu.bleu import Bleu
 from pycocoevalcap.cider.cider import Cider
-from scipy.stats import bootstrap, spearmanr
+from scipy.stats import bootstrap, permutation_test, spearmanr
 from skimage.color import rgb2ycbcr
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 import raincap
+from raincap.captioner import Captioner
+from raincap.datasets.captions import CaptionedImage
 from raincap.datasets.tokenizer import tokenize
 from raincap.evaluation import fidelity, plot, tables
-from raincap.evaluation.results import Comparison
+from raincap.evaluation.results import Comparison, Fidelity
+from raincap.evaluation.rivals import read_rivals
 from raincap.evaluation.statistics import spearman_interval
+from raincap.facts import TAGS, Reading
 from raincap.models.backbone import Backbone
 from raincap.models.folder import ModelFolder
+from raincap.models.restorer import CascadeRestorer
 from raincap.models.sentences import Sentence
+from raincap.models.settings import SmolVLMSettings
 
 COUNT = 12
 METHOD = ["--method", "derained"]
@@ -215,7 +224,7 @@ def test_pairs_give_fidelity_and_agreement_with_the_clean_twins_caption(pairs, e
     assert found.rows[2].share_of_plain.value == pytest.approx(derained / plain)
     for name, read in (("input", Image.open), ("restored", lambda path: restorer.derain(path).image)):
         expected = np.mean([skimage_measures(read(a), Image.open(b)) for a, b in zip(inputs, targets, strict=True)], 0)
-        assert [estimate.value for _, estimate in found.fidelity[name]] == pytest.approx(expected)
+        assert [getattr(found.fidelity[name], key).value for key in Fidelity.MEASURES] == pytest.approx(expected)
     text = tables.as_text(found)
     assert "Agreement / plain's" in text and "Won back" not in text
     assert Image.open(pairs / "plot.png").format == "PNG"
@@ -246,6 +255,10 @@ def test_a_bad_pair_costs_only_itself(pairs, evaluate):
         (["--plot=plot.gif"], ".png, .svg, .pdf"),
         (["--plot=0.png", "--overwrite"], "one of the inputs"),
         (["--plot=a.png", "--output=./a.png"], "both"),
+        (["--restored=."], "expected NAME=DIR"),
+        (["--results=matched=a.csv"], "another row is called 'matched'"),
+        (["--restored=A=.", "--results=A=a.csv"], "another row is called 'A'"),
+        (["--restored=A=.", "--severity=1", "--severity=2"], "one weather and one severity"),
     ],
 )
 def test_wrong_usage_is_refused_before_a_model_is_loaded(captioned, arguments, cause, capsys, monkeypatch):
@@ -260,3 +273,138 @@ def test_pairs_take_no_weather_and_a_plot_names_its_extra(pairs, capsys, monkeyp
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert run_in_process("evaluate", pairs, "--plot", pairs / "plot.png") == 1
     assert "[plot]" in capsys.readouterr().err
+
+
+def test_on_small_pairs_the_restorer_runs_once_for_each(pairs, evaluate, monkeypatch):
+    calls, layers = [], CascadeRestorer.layers
+    monkeypatch.setattr(CascadeRestorer, "layers", lambda *arguments: calls.append(1) or layers(*arguments))
+    monkeypatch.setattr(ColourNamer, "input_size", 64)
+    found = evaluate(pairs, "--limit=2")
+    assert len(calls) == 2
+    restorer = raincap.load_restorer()
+    photos = [(restorer.derain(pairs / f"input/0{n}.jpg").image, draw_scene(n)[0]) for n in range(2)]
+    psnr = np.mean([skimage_measures(*each)[0] for each in photos])
+    assert found.fidelity["restored"].psnr.value == pytest.approx(psnr, abs=0.01)
+
+
+@pytest.fixture
+def glances(monkeypatch):
+    """Gives the model a weather reader that calls a red photo foggy. Yields the photos that it looked at."""
+    seen = []
+
+    def glance(photo):
+        seen.append(photo)
+        red, green, _ = np.asarray(photo).mean((0, 1))
+        return torch.tensor(float(red > green + 50))
+
+    reader = SimpleNamespace(read=lambda look, features: Reading(dict.fromkeys(TAGS, 0.0) | {"fog": look.item()}))
+    monkeypatch.setattr("raincap.captioner.load_reader", lambda folder, device: (glance, reader))
+    return seen
+
+
+def test_the_weather_is_read_once_for_each_photo_and_counted_on_an_unlabelled_set(captioned, evaluate, glances):
+    found = evaluate(captioned, "--method=normalised", "--weather=none", "--limit=4")
+    assert len(glances) == 4
+    for row in found.rows:
+        assert ["fog" in caption for caption in row.captions] == [True, False, False, False]
+        assert [(fact.share.value, fact.count) for fact in row.facts.values()] == [(1 / 4, 4)]
+    found = evaluate(captioned, "--method=normalised", "--limit=4")
+    assert len(glances) == 4 + 2 * 4
+    assert [len(row.facts) for row in found.rows] == [1, 0, 0]
+    assert re.search(r"on the clear photos.*\nThe weather field is rain, fog or dust +4 +25%", tables.as_text(found))
+
+
+def test_answers_are_cached_for_their_questions_and_settings(tmp_path, evaluate, glances, monkeypatch):
+    asked = []
+
+    def answer(self, features, questions):
+        asked.append(questions)
+        return [Sentence.answer(0.9 if "ball" in question else 0.1) for question in questions]
+
+    def right(*questions):
+        rows = [{"question": question, "answer": "yes"} for question in questions]
+        (tmp_path / "metadata.jsonl").write_text(json.dumps({"file_name": "0.png", "text": "A.", "questions": rows}))
+        found = evaluate(tmp_path, "--method=plain", "--weather=none", "--cache", tmp_path / "cache")
+        return found.rows[0].facts["Right when the answer is yes"].share.value
+
+    draw_scene(0)[0].save(tmp_path / "0.png")
+    for name, value in {"takes_prompts": True, "answer": answer, "settings": SmolVLMSettings()}.items():
+        monkeypatch.setattr(ColourNamer, name, value, raising=False)
+    questions = ("Is it a ball?", "Is it a box?", "Is it foggy?")  # The weather reader answers the last.
+    assert (right(*questions), right(*questions), asked) == (2 / 3, 2 / 3, [list(questions)])
+    assert (right(*questions[:2]), len(asked)) == (1 / 2, 2)
+    monkeypatch.setattr(ColourNamer, "settings", SmolVLMSettings(answers=True))
+    assert (right(*questions), len(asked)) == (2 / 3, 3)
+    for file in (tmp_path / "cache").rglob("*.answers.json"):
+        file.write_text("{")
+    assert (right(*questions), len(asked)) == (2 / 3, 4)
+
+
+def test_another_restorer_gets_a_row_and_paired_intervals_on_pairs(pairs, evaluate):
+    (pairs / "half").mkdir()
+    rainy = [Image.open(path) for path in sorted((pairs / "input").iterdir())]
+    clean = [draw_scene(number)[0] for number in range(COUNT)]
+    half = [Image.blend(*each, 0.5) for each in zip(rainy, clean, strict=True)]
+    for number, photo in enumerate(half):
+        photo.save(pairs / "half" / f"{number:02}.png")
+    found = evaluate(pairs, "--method=plain", f"--restored=Half={pairs}/half", f"--restored=Oracle={pairs}/target")
+    _, plain, halved, oracle = found.rows
+    assert (halved.method, halved.captions) == ("Half", [c.text for c in raincap.load().caption(half, method="plain")])
+    assert (oracle.captions, oracle.feature_distance.value) == (found.rows[0].captions, 0)
+    assert oracle.share_of_plain.value == pytest.approx(oracle.scores["CIDEr"] / plain.scores["CIDEr"])
+    expected = np.mean([skimage_measures(*each) for each in zip(half, clean, strict=True)], 0)
+    theirs, ours = found.fidelity["Half"], found.fidelity["restored"]
+    for key, value in zip(Fidelity.MEASURES, expected, strict=True):
+        assert getattr(theirs, key).value == pytest.approx(value)
+        assert theirs.minus_restored[key].value == pytest.approx(value - getattr(ours, key).value)
+    assert "Half $-$ restored & " in tables.as_document(found, "latex")
+
+
+def test_results_for_synths_photos_score_as_the_same_method_does_here(captioned, evaluate, glances, capsys):
+    rainy, results = captioned / "rainy", captioned / "results.csv"
+    assert run_in_process("synth", *captioned.glob("*.png"), "--output", rainy, "--weather=storm") == 0
+    assert run_in_process("caption", rainy, "--method=plain", "--output", results) == 0
+    capsys.readouterr()
+    rivals = [f"--restored=Idle={rainy}", f"--results=Again={results}"]
+    found = evaluate(captioned, "--method=plain", "--weather=storm", *rivals, "--by=level", "--plot", rainy / "a.svg")
+    _, plain, idle, again = found.rows
+    assert plain.captions == idle.captions == again.captions and "fog" in results.read_text()
+    assert (idle.weather, idle.feature_distance, again.feature_distance) == ("storm", plain.feature_distance, None)
+    assert again.won_back.value == 0 and found.fidelity["Idle"].psnr == found.fidelity["input"].psnr
+    assert "Again" in "".join(ElementTree.parse(rainy / "a.svg").getroot().itertext())
+
+
+def test_a_photo_that_another_method_lacks_is_named_and_left_out_of_every_row(captioned, evaluate, monkeypatch):
+    monkeypatch.setattr(Captioner, "encoder", lambda self, method, encoder=Captioner.encoder: encoder(self, "plain"))
+    rows = [{"path": f"{n}.png", "caption": draw_scene(n)[1][0], "weather": "rain"} for n in range(2, COUNT)]
+    (captioned / "theirs.json").write_text(json.dumps([*rows, {"path": "1.png", "error": "cut off"}]))
+    found = evaluate(captioned, "--method=matched", "--weather=none", f"--results=T={captioned}/theirs.json", status=1)
+    assert [error.split(":")[0] for error in found.errors] == ["0.png", "1.png"]
+    assert found.photos == [row["path"] for row in rows] and "missing: 2." in tables.as_markdown(found)
+    _, matched, theirs = found.rows
+    references = [draw_scene(number)[1] for number in range(2, COUNT)]
+    gaps = np.subtract(*(coco(Cider(), references, row.captions)[1] for row in (theirs, matched)))
+    interval = bootstrap((gaps,), np.mean, method="percentile", rng=0).confidence_interval
+    assert astuple(theirs.minus_matched) == pytest.approx((gaps.mean(), *interval), abs=0.1 * gaps.std())
+    exact = permutation_test((gaps,), np.mean, permutation_type="samples").pvalue
+    assert theirs.p_against_matched == {"CIDEr": pytest.approx(exact, abs=0.01)}
+    assert [(fact.share.value, fact.count) for fact in theirs.facts.values()] == [(1, 10)]
+
+
+def test_restored_photos_of_one_name_are_told_apart_by_folder_or_as_derain_names_them(tmp_path):
+    items = [CaptionedImage(name, tmp_path / "set" / name, ()) for name in ("rain/1.jpg", "fog/1.jpg", "fog/é.jpg")]
+    layouts = {"tree": ["rain/1.png", "fog/1.png", "fog/e\u0301.png"], "flat": ["rain_1.png", "fog_1.png", "é.png"]}
+    for folder, names in layouts.items():
+        files = [tmp_path / folder / name for name in names]
+        for file in [*files, tmp_path / folder / "other.png"]:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.touch()
+        found = read_rivals([f"A={tmp_path / folder}"], [], items).restored["A"]
+        assert found == {item.id: file for item, file in zip(items, files, strict=True)}
+
+
+def test_a_method_with_nothing_for_the_set_is_refused_before_a_model_is_loaded(captioned, capsys, monkeypatch):
+    monkeypatch.delattr("raincap.captioner.Captioner")
+    (captioned / "theirs.csv").write_text("path,caption\nother.png,A ball.")
+    assert run_in_process("evaluate", captioned, f"--results=T={captioned}/theirs.csv") == 1
+    assert "theirs.csv has nothing for these photos, by their names: 0.png" in capsys.readouterr().err

@@ -1,7 +1,7 @@
 """`raincap evaluate`."""
 
 from collections.abc import Sequence
-from enum import StrEnum
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,7 +9,8 @@ import typer
 
 import raincap
 from raincap.cli import common
-from raincap.errors import UsageError
+from raincap.errors import DataError, UsageError
+from raincap.evaluation.columns import TableFormat
 from raincap.media.results import report
 from raincap.storage import write_atomically
 
@@ -17,12 +18,7 @@ if TYPE_CHECKING:
     from raincap.datasets.captions import CaptionedImage
     from raincap.evaluation.conditions import Condition
     from raincap.evaluation.results import Comparison
-
-
-class TableFormat(StrEnum):
-    TEXT = "text"
-    MARKDOWN = "markdown"
-    JSON = "json"
+    from raincap.evaluation.rivals import Rivals
 
 
 def evaluate(
@@ -76,27 +72,45 @@ def evaluate(
         list[str] | None, typer.Option(metavar="FIELD", help="Also score each value of this metadata field.")
     ] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw the results: PNG, SVG or PDF.")] = None,
+    restored: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=DIR", help="Also caption the photos that another restorer made. Repeat it."),
+    ] = None,
+    results: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=FILE", help="Also score another captioner's results. Repeat it.")
+    ] = None,
 ) -> None:
     """Measure each method: in added rain, on rainy photos with captions, or on rainy and clean pairs."""
     from raincap.datasets.caption_layouts import caption_files_under
+    from raincap.datasets.captions import CaptionedImage
     from raincap.datasets.stored_pairs import find_twins
     from raincap.evaluation.conditions import plan_conditions, rain_makers
     from raincap.evaluation.groups import check_fields
+    from raincap.evaluation.rivals import read_rivals
     from raincap.weather.depth_sources import open_depth
 
     weather = [weather] if isinstance(weather, str) else weather
     found = find_twins(captions, split) if captions.is_dir() and not caption_files_under(captions) else None
-    twins, unpaired = (found[0][:limit], found[1]) if found else ([], [])
+    twins, unpaired = found or ([], [])
     if twins and (set(weather or ()) - {"none"} or severity or by or images):
         raise UsageError(f"{captions} holds pairs, which take no --weather, --severity, --by or --images.")
     conditions = [] if twins else plan_conditions(weather or ["paper"], severity or [])
-    items, split = ([], split) if twins else _read_items(captions, images, split, limit)
+    if (restored or results) and len(conditions) > 1:
+        raise UsageError("--restored and --results hold one result for a photo, so give one weather and one severity.")
+    if twins:
+        items = [CaptionedImage(twin.name, twin.rainy, ()) for twin in twins]
+    else:
+        items, split = _read_items(captions, images, split, limit)
+    rivals = read_rivals(restored or [], results or [], items)  # Before the limit, so that namesakes are told apart.
+    items, twins = items[:limit], twins[:limit]
     check_fields(items, by or [])
-    photos = [item.path for item in items] + [path for twin in twins for path in (twin.rainy, twin.clean)]
-    _check_outputs(output, plot, [captions, *photos], overwrite)
+    _check_rivals(rivals, items)
+    photos = [item.path for item in items] + [twin.clean for twin in twins]
+    _check_outputs(output, plot, [captions, *photos, *rivals.files], overwrite)
     rains = rain_makers(conditions, seed, open_depth(depth))
 
     from raincap.evaluation.comparison import compare_methods
+    from raincap.evaluation.restorations import open_meter
     from raincap.evaluation.trial import plan_arms, run_trial
     from raincap.evaluation.twins import compare_on_twins
 
@@ -104,15 +118,18 @@ def evaluate(
     methods = methods or [method for method in ("derained", "matched") if method in captioner.methods]
     settings = {"model": model, **_weather_settings(conditions, seed, depth)}
     settings |= ({"split": split} if split else {}) | {"speed": speed.value}
-    with common.progress("Evaluating", len(twins or items)) as advance:
+    with common.progress("Evaluating", len(items)) as advance:
         if twins:
             comparison = compare_on_twins(
-                captioner, twins, methods, settings, meteor=meteor, cache_folder=cache, advance=advance
+                captioner, twins, methods, settings, meteor=meteor, cache_folder=cache, advance=advance, rivals=rivals
             )
         else:
             arms = plan_arms(methods, rain=bool(conditions), conditions=conditions)
-            trial = run_trial(captioner, items, arms, rains, cache, advance)
+            with open_meter(captioner, rivals) if rains and restored else nullcontext() as meter:
+                measure = meter.add if meter else None
+                trial = run_trial(captioner, items, arms, rains, cache, advance, rivals=rivals, measure=measure)
             comparison = compare_methods(trial, settings, meteor=meteor, by=by or [])
+            comparison.fidelity = meter.figures() if meter else {}
     comparison.errors += unpaired
     for error in comparison.errors:
         report(error)
@@ -128,10 +145,21 @@ def _read_items(
     items = read_captions(captions, images=images, split=split)
     if split is None and (test := [item for item in items if item.split == "test"]):
         items, split = test, "test"
-    items = items[:limit]
-    if not any(item.path.exists() for item in items):
-        require_images(items)
+    if not any(item.path.exists() for item in items[:limit]):
+        require_images(items[:limit])
     return items, split
+
+
+def _check_rivals(rivals: "Rivals", items: Sequence["CaptionedImage"]) -> None:
+    """Say now what is missing, and not only after the whole evaluation."""
+    from raincap.datasets.records import name_some
+
+    for name, source in rivals.sources.items():
+        missing = [item.id for item in items if name in rivals.lacking(item)]
+        if len(missing) == len(items):
+            raise DataError(f"{source} has nothing for these photos, by their names: {name_some(missing, 5)}")
+        if missing:
+            report(f"{source} lacks {len(missing):,} of the photos, so no row will have them: {name_some(missing)}")
 
 
 def _check_outputs(output: Path | None, plot: Path | None, inputs: Sequence[Path], overwrite: bool) -> None:
@@ -158,13 +186,10 @@ def _write(comparison: "Comparison", format: TableFormat, output: Path | None, p
     from raincap.evaluation import tables
     from raincap.evaluation.plot import write_plot
 
-    if format == TableFormat.JSON:
-        text = comparison.model_dump_json(indent=2) + "\n"
-    else:
-        text = (tables.as_text if format == TableFormat.TEXT else tables.as_markdown)(comparison)
+    text = tables.as_document(comparison, format)
     if output:
         write_atomically(output, text)
     else:
-        print(text, end="")
+        common.stdout().write(text)
     if plot:
         write_plot(plot, comparison)

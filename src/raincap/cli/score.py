@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import json
 import os
+from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from raincap.cli import common
 from raincap.errors import DataError
-from raincap.evaluation.columns import text_table
+from raincap.evaluation.columns import Table, TableFormat, document, without_empty_columns
 from raincap.media.results import one_line, report
 
 if TYPE_CHECKING:
     from raincap.datasets.captions import CaptionedImage
     from raincap.evaluation.metrics import Scores
     from raincap.evaluation.predictions import Matching
+    from raincap.evaluation.results import Fact
 
 _PROBLEMS = {
     "missing": "missing (no result, so left out)",
@@ -25,11 +28,7 @@ _PROBLEMS = {
     "failed": "failed to caption (left out)",
     "empty": "empty captions (scored as zero)",
 }
-
-
-class ScoreFormat(StrEnum):
-    TEXT = "text"
-    JSON = "json"
+_LEGEND = "Brackets are 95% bootstrap intervals. p is from a paired test against the first row."
 
 
 class Meteor(StrEnum):
@@ -37,6 +36,17 @@ class Meteor(StrEnum):
     BOTH = "both"
     COCO = "coco"
     NONE = "none"
+
+
+@dataclass(frozen=True)
+class _System:
+    """One file of results."""
+
+    name: str
+    matching: Matching
+    scores: Scores
+    facts: dict[str, Fact]
+    p_values: dict[str, float]  # against the first
 
 
 def score(
@@ -47,19 +57,22 @@ def score(
     references: Annotated[Path, typer.Option(metavar="FILE", help="A caption file, or a folder that holds one.")],
     split: Annotated[str | None, typer.Option(metavar="NAME", help="Use only this split, such as test.")] = None,
     against: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Other results, to compare by a paired test.")
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Other results, to compare by a paired test. Repeat it for several."),
     ] = None,
     meteor: Annotated[
         Meteor, typer.Option(help="nltk is the paper's METEOR; coco is the COCO scorer's and runs Java.")
     ] = Meteor.NLTK,
-    format: Annotated[ScoreFormat, typer.Option(help="json has the COCO scorer's keys.")] = ScoreFormat.TEXT,
+    format: Annotated[TableFormat, typer.Option(help="json has the COCO scorer's keys.")] = TableFormat.TEXT,
 ) -> None:
     """Score captions against references: BLEU, METEOR, ROUGE-L and CIDEr-D."""
+    from raincap.datasets.labels import read_labels
+    from raincap.evaluation.facts import all_facts
     from raincap.evaluation.metrics import Scorer, compare
-    from raincap.evaluation.predictions import match_predictions
+    from raincap.evaluation.predictions import match_predictions, results_in
 
     items = _read_references(references, split)
-    files = [results] if against is None else [results, against]
+    files = [results, *([against] if isinstance(against, Path) else against or [])]
     matchings = [match_predictions(file, items) for file in files]
     for file, matching in zip(files, matchings, strict=True):
         _report_problems(file, matching)
@@ -69,23 +82,18 @@ def score(
     if not items:
         raise DataError(f"No image has both references and a caption in {' and '.join(map(str, files))}.")
 
-    scorer = Scorer([item.captions for item in items])
-    scores = [
-        scorer.score(
-            [matching.captions[item.id] for item in items],
+    scorer, labels = Scorer([item.captions for item in items]), read_labels(items)
+    systems: list[_System] = []
+    for file, matching in zip(files, matchings, strict=True):
+        said = results_in(matching, name := one_line(file))
+        scores = scorer.score(
+            [said[item.id].text for item in items],
             meteor=meteor in (Meteor.NLTK, Meteor.BOTH),
             coco_meteor=meteor in (Meteor.COCO, Meteor.BOTH),
         )
-        for matching in matchings
-    ]
-    p_values = {} if against is None else compare(scores[0], scores[1])
-    if format is ScoreFormat.JSON:
-        document = _document(scores[0], matchings[0])
-        if against is not None:
-            document |= {"against": _document(scores[1], matchings[1]), "p_values": p_values}
-        print(json.dumps(document, indent=2))
-    else:
-        print(_table(files, scores, p_values))
+        facts = all_facts(labels, [said[item.id] for item in items])
+        systems.append(_System(name, matching, scores, facts, compare(systems[0].scores, scores) if systems else {}))
+    common.stdout().write(_as_json(systems) if format == TableFormat.JSON else _as_tables(systems, format))
     if any(_problems(matching) for matching in matchings):
         raise typer.Exit(1)
 
@@ -112,27 +120,61 @@ def _report_problems(file: Path, matching: Matching) -> None:
         report(f"{file}: {len(names):,} {_PROBLEMS[kind]}: {name_some(names)}")
 
 
-def _document(scores: Scores, matching: Matching) -> dict[str, Any]:
+def _as_json(systems: list[_System]) -> str:
+    first, *others = systems
+    fields = _fields(first)
+    if others:
+        fields |= {"against": _fields(others[-1]), "p_values": others[-1].p_values}
+        fields["comparisons"] = [{"file": each.name, **_fields(each), "p_values": each.p_values} for each in others]
+    return json.dumps(fields, indent=2) + "\n"
+
+
+def _fields(system: _System) -> dict[str, Any]:
+    scores = system.scores
     return {
         **scores.values,
         "images": len(scores.bleu_statistics),
         "intervals": scores.intervals,
         "variants": scores.variants,
         "notes": scores.notes,
-        "problems": _problems(matching),
+        "facts": {name: fact.model_dump() for name, fact in system.facts.items()},
+        "problems": _problems(system.matching),
         "signature": scores.signature,
     }
 
 
-def _table(files: list[Path], scores: list[Scores], p_values: dict[str, float]) -> str:
-    first = scores[0]
-    rows = [["", *(f"{one_line(file)} [95% interval]" for file in files), "p" if p_values else ""]]
-    for key, value in first.values.items():
-        if value is not None or key in first.notes:
-            label = f"{key} ({first.variants[key]})" if key in first.variants else key
-            p_value = f"{p_values[key]:.4f}" if key in p_values else ""
-            rows.append([label, *(_cell(system, key) for system in scores), p_value])
-    return "\n".join([text_table(rows), "", *first.notes.values(), first.signature])
+def _as_tables(systems: list[_System], format: TableFormat) -> str:
+    from raincap.evaluation.tables import facts_table
+
+    scores = _by_metric(systems) if format == TableFormat.TEXT else _by_system(systems)
+    facts, first = facts_table([(each.name, each.facts) for each in systems]), systems[0].scores
+    notes = [_LEGEND] * (format != TableFormat.TEXT) + [*first.notes.values()]
+    return document(format, [table for table in (scores, facts) if table], notes, first.signature)
+
+
+def _by_metric(systems: list[_System]) -> Table:
+    """On the COCO scorer's scale, with every interval and p-value."""
+    first = systems[0].scores
+    keys = [key for key, value in first.values.items() if value is not None or key in first.notes]
+    columns = [["", *(f"{key} ({first.variants[key]})" if key in first.variants else key for key in keys)]]
+    for each in systems:
+        columns.append([f"{each.name} [95% interval]", *(_cell(each.scores, key) for key in keys)])
+        if each.p_values:
+            columns.append(["p", *(_p_value(each, key) for key in keys)])
+    return [list(row) for row in zip(*columns, strict=True)]
+
+
+def _by_system(systems: list[_System]) -> Table:
+    """As papers lay it out."""
+    from raincap.evaluation.tables import metric_table
+
+    header, *rows = metric_table([(s.scores.values, s.scores.intervals) for s in systems], systems[0].scores.variants)
+    rows = [[each.name, *row, _p_value(each, "CIDEr")] for each, row in zip(systems, rows, strict=True)]
+    return without_empty_columns([["Results", *header, "p (CIDEr)"], *rows])
+
+
+def _p_value(system: _System, key: str) -> str:
+    return f"{system.p_values[key]:.4f}" if key in system.p_values else ""
 
 
 def _cell(scores: Scores, key: str) -> str:

@@ -2,12 +2,15 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
+from typing import Literal, TypeVar
 
 import safetensors.torch
 import torch
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 from safetensors import SafetensorError
 from torch import Tensor
 
@@ -18,6 +21,15 @@ from raincap.storage import write_atomically
 
 _SENTENCE = TypeAdapter(Sentence)
 _SENTENCE_VERSION = 1
+_Stored = TypeVar("_Stored")
+
+
+class _Answers(BaseModel):
+    format_version: Literal[1] = 1
+    answers: list[Sentence]
+
+
+_ANSWERS = TypeAdapter(_Answers)
 
 
 class Cache:
@@ -50,10 +62,9 @@ class Cache:
         return torch.cat([self._features[key] for key in keys])
 
     def sentences(self, keys: list[str]) -> list[Sentence]:
-        identity = repr((_SENTENCE_VERSION, self.backbone.decoder_id, self.speed))
-        decoder = hashlib.sha256(identity.encode()).hexdigest()[:16]
+        decoder = _digest(self._decoder)
         files = {key: self.folder / f"{key}.{decoder}.json" for key in keys} if self.folder else {}
-        self._sentences |= {key: stored for key, file in files.items() if (stored := _read_sentence(file))}
+        self._sentences |= {key: stored for key, file in files.items() if (stored := _read(file, _SENTENCE))}
         if missing := [key for key in dict.fromkeys(keys) if key not in self._sentences]:
             for key, sentence in zip(missing, self.backbone.describe(self.features(missing), Request()), strict=True):
                 self._sentences[key] = sentence
@@ -61,12 +72,29 @@ class Cache:
                     write_atomically(files[key], json.dumps({"format_version": _SENTENCE_VERSION, **asdict(sentence)}))
         return [self._sentences[key] for key in keys]
 
-    def captions(self, keys: list[str]) -> list[str]:
-        return [sentence.text for sentence in self.sentences(keys)]
+    def answers(self, key: str, questions: Sequence[str]) -> list[Sentence]:
+        """Yes or no to each question about one photo."""
+        # `decoder_id` leaves out the settings that change only answers.
+        asked = _digest((self._decoder, self.backbone.settings.model_dump_json(), list(questions)))
+        file = self.folder / f"{key}.{asked}.answers.json" if self.folder else None
+        if file and (stored := _read(file, _ANSWERS)):
+            return stored.answers
+        answers = self.backbone.answer(self._features[key][0], questions)
+        if file:
+            write_atomically(file, _Answers(answers=answers).model_dump_json())
+        return answers
+
+    @cached_property
+    def _decoder(self) -> tuple[int, str, str]:
+        return _SENTENCE_VERSION, self.backbone.decoder_id, self.speed
 
     def end_batch(self) -> None:
         self._features.clear()
         self._sentences.clear()
+
+
+def _digest(identity: object) -> str:
+    return hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
 
 
 def _read_features(file: Path) -> Tensor | None:
@@ -77,8 +105,8 @@ def _read_features(file: Path) -> Tensor | None:
         return None
 
 
-def _read_sentence(file: Path) -> Sentence | None:
+def _read(file: Path, kind: TypeAdapter[_Stored]) -> _Stored | None:
     try:
-        return _SENTENCE.validate_json(file.read_bytes())
+        return kind.validate_json(file.read_bytes())
     except (FileNotFoundError, ValidationError):
         return None

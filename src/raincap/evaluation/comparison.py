@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from raincap.errors import DataError
-from raincap.evaluation.facts import check_facts
+from raincap.evaluation.facts import all_facts
 from raincap.evaluation.groups import group_by
 from raincap.evaluation.metrics import Scorer, Scores
 from raincap.evaluation.results import Comparison, Figures, Group, Row, Tracking
 from raincap.evaluation.statistics import mean_interval, paired_test, ratio_interval, spearman_interval, won_back
 from raincap.evaluation.trial import REFERENCE, Arm, Trial
+from raincap.models.encoders import METHODS
 
 
 def compare_methods(
@@ -20,7 +21,7 @@ def compare_methods(
 ) -> Comparison:
     """`by` names metadata fields to give figures for. With `twins`, the reference arm's captions are the truth."""
     if not trial.items:
-        raise DataError(f"No photo could be read. The first: {trial.errors[0]}")
+        raise DataError(f"No photo could be scored. The first: {trial.errors[0]}")
     truth = [(text,) for text in trial.captions[REFERENCE]] if twins else trial.references
     scorer = Scorer(truth)
     scores = {arm: scorer.score(captions, meteor=meteor) for arm, captions in trial.captions.items()}
@@ -55,7 +56,7 @@ def _figures(arm: Arm, scores: Mapping[Arm, Scores], distances: Mapping[Arm, np.
         severity=arm.condition.severity if arm.condition else None,
         scores=scores[arm].values,
         intervals=scores[arm].intervals,
-        feature_distance=mean_interval(distances[arm]),
+        feature_distance=mean_interval(distances[arm]) if arm in distances else None,
     )
     cider = {each: score.per_image["CIDEr"] for each, score in scores.items() if score.values["CIDEr"] is not None}
     plain, matched = replace(arm, method="plain"), replace(arm, method="matched")
@@ -64,7 +65,10 @@ def _figures(arm: Arm, scores: Mapping[Arm, Scores], distances: Mapping[Arm, np.
     elif cider and arm != plain and cider[plain].any():
         figures.share_of_plain = ratio_interval(cider[arm], cider[plain])
     if matched in scores and arm != matched:
-        figures.p_against_matched["feature_distance"] = paired_test(distances[arm], distances[matched])
+        if arm in distances:
+            figures.p_against_matched["feature_distance"] = paired_test(distances[arm], distances[matched])
+        if cider and arm.method not in METHODS:
+            figures.minus_matched = mean_interval(cider[arm] - cider[matched])
         if cider:
             figures.p_against_matched["CIDEr"] = paired_test(cider[arm], cider[matched])
     return figures
@@ -81,7 +85,7 @@ def _row(figures: Figures, arm: Arm, trial: Trial, scores: Scores) -> Row:
         blank=[result.blank for result in results],
     )
     if results and not arm.rain:
-        row.facts = check_facts(trial.labels, results, trial.answers.get(arm, ()))
+        row.facts = all_facts(trial.labels, results, trial.answers.get(arm, ()))
     if row.cider and results and None not in row.confidence:
         row.tracking = track(np.array(row.confidence), np.array(row.cider))
     return row

@@ -12,6 +12,7 @@ from raincap.facts import FAIR, THRESHOLD, WEATHERS, named_in
 _IN_THE_AIR = {"rain", "fog", "dust"}  # Not snow, which lies in many ordinary photos.
 _TAGS_SCORED = ("person", "vehicle", "flood", "night")
 _THINGS = {"person", "vehicle"}
+UNLABELLED_CLAIMS = "The weather field is rain, fog or dust"
 
 
 class Check(StrEnum):
@@ -37,6 +38,17 @@ class Said(Protocol):
     def weather(self) -> str | None: ...
     @property
     def tags(self) -> dict[str, float]: ...
+
+
+def all_facts(
+    labels: Sequence[Labels], results: Sequence[Said], answers: Sequence[Sequence[float]] = ()
+) -> dict[str, Fact]:
+    """A set with no weather label is taken for ordinary photos, on which a claim of bad weather is mostly false."""
+    facts = check_facts(labels, results, answers)
+    claims = [result.weather in _IN_THE_AIR for result in results if result.weather]
+    if claims and not any(truth.weather for truth in labels):
+        facts[UNLABELLED_CLAIMS] = Fact(share=mean_interval(claims), count=len(claims))
+    return facts
 
 
 def check_facts(

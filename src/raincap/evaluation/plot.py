@@ -1,6 +1,7 @@
 """A comparison as a picture: CIDEr above, and feature distance below."""
 
 from collections.abc import Callable, Sequence
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,13 @@ _STYLES = {
     "derained": {"color": "#E69F00", "marker": "s"},
     "matched": {"color": "#0072B2", "marker": "D"},
 }
+_RIVAL_STYLES = [  # for other people's methods, in turn
+    {"color": "#D55E00", "marker": "P"},
+    {"color": "#56B4E9", "marker": "X"},
+    {"color": "#000000", "marker": "*"},
+    {"color": "#8C6D31", "marker": "<"},
+    {"color": "#7B3294", "marker": ">"},
+]
 _SETTINGS = {"text.parse_math": False, "svg.fonttype": "none", "axes.spines.top": False, "axes.spines.right": False}
 
 
@@ -97,17 +105,19 @@ def _places(comparison: Comparison) -> list[tuple[str, list[Figures]]]:
 
 
 def _side_by_side(axes: Any, places: Sequence[tuple[str, list[Figures]]], measure: Measure) -> None:
-    methods = [method for method in _STYLES if any(row.method == method for _, rows in places for row in rows)]
-    for number, method in enumerate(methods):
-        shift = 0.16 * (number - (len(methods) - 1) / 2)
+    present = dict.fromkeys(row.method for _, rows in places for row in rows)
+    styles = {method: style for method, style in _STYLES.items() if method in present}
+    styles |= zip((method for method in present if method not in _STYLES), cycle(_RIVAL_STYLES))
+    for number, (method, style) in enumerate(styles.items()):
+        shift = min(0.16, 0.8 / len(styles)) * (number - (len(styles) - 1) / 2)
         points = [
             (place + shift, value)
             for place, (_, rows) in enumerate(places)
             for row in rows
             if row.method == method and (value := measure(row))
         ]
-        x, values = zip(*points, strict=True)
-        axes.vlines(x, [each.low for each in values], [each.high for each in values], _STYLES[method]["color"])
-        axes.plot(x, [each.value for each in values], linestyle="", label=method, clip_on=False, **_STYLES[method])
+        x, values = [place for place, _ in points], [value for _, value in points]
+        axes.vlines(x, [each.low for each in values], [each.high for each in values], style["color"])
+        axes.plot(x, [each.value for each in values], linestyle="", label=method, clip_on=False, **style)
     axes.set_xticks(range(len(places)), [label for label, _ in places])
     axes.set_xlim(-0.6, len(places) - 0.4)

@@ -4,22 +4,30 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
+from typing import Annotated
+
+from pydantic import BaseModel, Field
 
 from raincap.datasets import records
 from raincap.datasets.captions import CaptionedImage
+from raincap.datasets.labels import Weather
 from raincap.datasets.tokenizer import tokenize
 from raincap.errors import DataError
+from raincap.facts import TAGS
 from raincap.media.names import composed
+from raincap.media.results import Result
 
 # How many folders of two paths agree, counted from the file upward, and whether their suffixes do.
 _Strength = tuple[float, bool]
 _ALL = float("inf")
+_Chance = Annotated[float, Field(ge=0, le=1)]
 
 
 @dataclass(frozen=True)
 class Prediction:
     names: tuple[str, ...]  # The row's id, then its file name; either may be absent.
     caption: str | None  # None: captioning failed.
+    row: records.Row = field(default_factory=dict, compare=False)
 
 
 @dataclass
@@ -31,6 +39,17 @@ class Matching:
     unknown: list[str] = field(default_factory=list)
     failed: list[str] = field(default_factory=list)
     empty: list[str] = field(default_factory=list)
+    rows: dict[str, records.Row] = field(default_factory=dict)  # that `captions` came from
+
+
+class _Details(BaseModel):
+    """What a row from `raincap caption` has beside its caption."""
+
+    confidence: _Chance | None = None
+    blank: bool = False
+    scene: str = ""
+    weather: Weather | None = None
+    tags: dict[str, _Chance] = {}
 
 
 def read_predictions(path: Path) -> list[Prediction]:
@@ -56,15 +75,33 @@ def _prediction(where: str, row: records.Row) -> Prediction:
         return Prediction(names, None)
     if len(fields) != 1 or not isinstance(row[fields[0]], str | None):
         raise DataError(f"{where}: {names[0]} must have exactly one 'caption', as text.")
-    return Prediction(names, row[fields[0]] or "")
+    return Prediction(names, row[fields[0]] or "", row)
 
 
 def match_predictions(path: Path, references: Sequence[CaptionedImage]) -> Matching:
     """Pair a results file with its references. Two results for one image are a `DataError`."""
+    return match(path, read_predictions(path), references)
+
+
+def results_in(matching: Matching, method: str) -> dict[str, Result]:
+    """Each matched caption, with whatever else its row says of the photo."""
+    rows = [(id, _with_tags(row)) for id, row in matching.rows.items()]
+    details = records.read_fitting(_Details, rows, f"{method}'s")
+    captions = matching.captions.items()
+    return {id: Result(text, method, **dict(more)) for (id, text), more in zip(captions, details, strict=True)}
+
+
+def _with_tags(row: records.Row) -> records.Row:
+    """A CSV file has a column for each tag."""
+    return {"tags": {tag: row[tag] for tag in TAGS if row.get(tag) not in (None, "")}} | row
+
+
+def match(path: Path, predictions: Sequence[Prediction], references: Sequence[CaptionedImage]) -> Matching:
+    """`path` is where the predictions came from."""
     index = _Index(references)
     matching = Matching()
     claims: dict[str, list[tuple[_Strength, Prediction]]] = defaultdict(list)
-    for prediction in read_predictions(path):
+    for prediction in predictions:
         if found := index.find(prediction):
             claims[found[0]].append((found[1], prediction))
         else:
@@ -83,7 +120,7 @@ def match_predictions(path: Path, references: Sequence[CaptionedImage]) -> Match
         if caption is None:
             matching.failed.append(reference.id)
         else:
-            matching.captions[reference.id] = caption
+            matching.captions[reference.id], matching.rows[reference.id] = caption, ranked[0][1].row
             if not tokenize(caption):
                 matching.empty.append(reference.id)
     if repeated:

@@ -1,6 +1,6 @@
 """What an evaluation found, as its JSON holds it."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel
 
@@ -29,9 +29,11 @@ class Figures(BaseModel):
     severity: float | None = None
     scores: dict[str, float | None]  # in the COCO scorer's keys and scale
     intervals: dict[str, tuple[float, float]]
-    feature_distance: Estimate  # Eq. 11, to the target encoder's features for the photo as given
+    # Eq. 11, to the target encoder's features for the photo as given. Another captioner's results have none.
+    feature_distance: Estimate | None
     won_back: Estimate | None = None  # in rain: the share of the CIDEr that `plain` lost
     share_of_plain: Estimate | None = None  # with no rain added: CIDEr over `plain`'s on the same photos
+    minus_matched: Estimate | None = None  # of another's method: its CIDEr less `matched`'s, paired
     p_against_matched: dict[str, float] = {}  # two-sided, paired, on the same photos and rain
 
     @property
@@ -64,10 +66,13 @@ class Group(BaseModel):
 class Fidelity(BaseModel):
     """How near some photos are to their clean twins: in RGB, and in luma as deraining papers report it."""
 
+    MEASURES: ClassVar = ("psnr", "ssim", "psnr_y", "ssim_y")
+
     psnr: Estimate  # dB
     ssim: Estimate
     psnr_y: Estimate
     ssim_y: Estimate
+    minus_restored: dict[str, Estimate] = {}  # of another's restorer: each measure less the model's, paired
 
 
 class Comparison(BaseModel):
@@ -81,4 +86,4 @@ class Comparison(BaseModel):
     rows: list[Row]
     groups: list[Group] = []
     references: Literal["captions", "twins"] = "captions"  # twins: `plain`'s caption of each clean twin
-    fidelity: dict[str, Fidelity] = {}  # on pairs: of the "input", and of it "restored"
+    fidelity: dict[str, Fidelity] = {}  # of the "input", of it "restored", and of each other restorer

@@ -1,19 +1,20 @@
 """A comparison laid out as the paper's Table I, in text or Markdown."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from raincap.evaluation.columns import Table, markdown_table, text_table, without_empty_columns
-from raincap.evaluation.results import Comparison, Figures
+from raincap.evaluation.columns import Table, TableFormat, document, without_empty_columns
+from raincap.evaluation.results import Comparison, Fact, Fidelity, Figures
 from raincap.evaluation.statistics import Estimate
 from raincap.media.results import one_line
 
 _Row = TypeVar("_Row", bound=Figures)
+_Scored = tuple[Mapping[str, float | None], Mapping[str, tuple[float, float]]]  # values and intervals, by metric
 
 PAPER_NAMES = {"plain": "NIC_T", "source": "NIC_S", "derained": "NIC_T(D)", "matched": "Proposed"}
 # The paper prints these times 100, and CIDEr as it is.
 _PERCENT = {"Bleu_1": "BLEU-1", "Bleu_2": "BLEU-2", "Bleu_3": "BLEU-3", "Bleu_4": "BLEU-4"}
-_PERCENT |= {"METEOR": "METEOR", "ROUGE_L": "ROUGE-L"}
+_PERCENT |= {"METEOR": "METEOR", "METEOR_COCO": "METEOR", "ROUGE_L": "ROUGE-L"}
 
 # Table I of Son and Ye (2021): 5,000 MSCOCO photos, ResNet-101, NLTK's METEOR.
 PAPER_TABLE: Table = [
@@ -27,12 +28,20 @@ PAPER_TABLE: Table = [
 
 
 def score_table(comparison: Comparison) -> Table:
-    keys = [key for key in _PERCENT if comparison.rows[0].scores.get(key) is not None]
-    names = [_PERCENT[key] + (f" ({comparison.variants[key]})" if key in comparison.variants else "") for key in keys]
-    table = [["Method", "Photos", *names, _cider_name(comparison)]]
-    for row in shown(comparison.rows, comparison):
-        cells = [f"{100 * (row.scores[key] or 0):.1f}" for key in keys]
-        table.append([*labels(row, comparison), *cells, _with_interval(row.mean_cider, ".3f") or "n/a"])
+    rows = shown(comparison.rows, comparison)
+    scores = metric_table([(row.scores, row.intervals) for row in rows], comparison.variants, _cider_name(comparison))
+    names = [["Method", "Photos"], *(labels(row, comparison) for row in rows)]
+    return [left + right for left, right in zip(names, scores, strict=True)]
+
+
+def metric_table(systems: Sequence[_Scored], variants: Mapping[str, str], cider_name: str = "CIDEr") -> Table:
+    """The columns of Table I, and a row for each system."""
+    keys = [key for key in _PERCENT if systems[0][0].get(key) is not None]
+    table = [[*(_PERCENT[key] + (f" ({variants[key]})" if key in variants else "") for key in keys), cider_name]]
+    for values, intervals in systems:
+        value = values["CIDEr"]
+        cider = None if value is None else Estimate(value, *intervals.get("CIDEr", (value, value)))
+        table.append([*(f"{100 * (values[key] or 0):.1f}" for key in keys), _with_interval(cider, ".3f") or "n/a"])
     return table
 
 
@@ -63,26 +72,33 @@ def tracking_table(comparison: Comparison) -> Table:
     return without_empty_columns(table)
 
 
-def facts_table(comparison: Comparison) -> Table:
-    rows = [row for row in comparison.rows if row.facts]
-    table = [["Fact", "Count", *(labels(row, comparison)[0] for row in rows)]]
-    for name, count in {name: fact.count for row in rows for name, fact in row.facts.items()}.items():
-        shares = [row.facts[name].share if name in row.facts else None for row in rows]
-        table.append([name, f"{count:,}", *(_with_interval(share, ".0%") for share in shares)])
+def facts_table(systems: Sequence[tuple[str, Mapping[str, Fact]]], title: str = "Fact") -> Table:
+    """A column for each named system. Counts differ where a system gives no weather or tags for some photos."""
+    table = [[title, "Count", *(name for name, _ in systems)]]
+    for check in dict.fromkeys(check for _, facts in systems for check in facts):
+        counts = sorted({facts[check].count for _, facts in systems if check in facts})
+        count = f"{counts[0]:,}" + f" to {counts[-1]:,}" * (len(counts) > 1)
+        shares = [facts[check].share if check in facts else None for _, facts in systems]
+        table.append([check, count, *(_with_interval(share, ".0%") for share in shares)])
     return without_empty_columns(table)
 
 
 def fidelity_table(comparison: Comparison) -> Table:
     table = [["Photos", "PSNR (dB)", "SSIM", "PSNR of luma (dB)", "SSIM of luma"]]
     for name, each in comparison.fidelity.items():
-        values = (each.psnr, each.ssim, each.psnr_y, each.ssim_y)
+        values = [getattr(each, key) for key in Fidelity.MEASURES]
         table.append([name, *map(_with_interval, values, (".2f", ".3f") * 2)])
+    for name, each in comparison.fidelity.items():
+        if gaps := each.minus_restored.values():
+            table.append([f"{name} − restored", *map(_with_interval, gaps, ("+.2f", "+.3f") * 2)])
     return without_empty_columns(table)
 
 
 def all_tables(comparison: Comparison) -> list[Table]:
     """Those that have something to show."""
-    first = [score_table(comparison), gain_table(comparison), facts_table(comparison), fidelity_table(comparison)]
+    facts = [(labels(row, comparison)[0], row.facts) for row in comparison.rows]
+    title = "Fact, on the clear photos" if any(row.rain for row in comparison.rows) else "Fact"
+    first = [score_table(comparison), gain_table(comparison), facts_table(facts, title), fidelity_table(comparison)]
     return [table for table in (*first, *group_tables(comparison), tracking_table(comparison)) if table]
 
 
@@ -96,19 +112,25 @@ def footnotes(comparison: Comparison) -> list[str]:
         f"{len(comparison.photos):,} {'pairs' if twins else 'photos'}; {one_line(settings)}.",
         "Brackets are 95% bootstrap intervals. p is from a paired test against `matched`.",
         *["Agreement is CIDEr, and every score is against `plain`'s caption of the clean twin."] * twins,
+        *[f"Left out of every row, as unreadable or missing: {len(comparison.errors):,}."] * bool(comparison.errors),
         *comparison.notes,
         comparison.signature,
     ]
 
 
+def as_document(comparison: Comparison, format: TableFormat) -> str:
+    if format == TableFormat.JSON:
+        return comparison.model_dump_json(indent=2) + "\n"
+    *notes, signature = footnotes(comparison)
+    return document(format, all_tables(comparison), notes, signature)
+
+
 def as_text(comparison: Comparison) -> str:
-    return "\n\n".join([*map(text_table, all_tables(comparison)), "\n".join(footnotes(comparison))]) + "\n"
+    return as_document(comparison, TableFormat.TEXT)
 
 
 def as_markdown(comparison: Comparison) -> str:
-    *sentences, signature = footnotes(comparison)
-    notes = " ".join(sentences).replace("<", "&lt;")
-    return "\n\n".join([*map(markdown_table, all_tables(comparison)), notes, f"`{signature}`"]) + "\n"
+    return as_document(comparison, TableFormat.MARKDOWN)
 
 
 def shown(rows: Sequence[_Row], comparison: Comparison) -> list[_Row]:
@@ -139,7 +161,8 @@ def _cider_name(comparison: Comparison) -> str:
 
 
 def _gain_names(comparison: Comparison) -> list[str]:
-    return ["Won back", f"{_cider_name(comparison)} / plain's", "Feature distance", "p (CIDEr)", "p (distance)"]
+    name = _cider_name(comparison)
+    return ["Won back", f"{name} / plain's", f"{name} − matched's", "Feature distance", "p (CIDEr)", "p (distance)"]
 
 
 def _gains(row: Figures) -> list[str]:
@@ -147,6 +170,7 @@ def _gains(row: Figures) -> list[str]:
     return [
         _with_interval(None if row.method == "plain" else row.won_back, ".0%"),
         _with_interval(row.share_of_plain, ".1%"),
+        _with_interval(row.minus_matched, "+.3f"),
         _with_interval(row.feature_distance if row.rain or row.method != "plain" else None, "#.3g"),
         *("" if p is None else f"{p:.4f}" for p in p_values),
     ]
