@@ -17,6 +17,8 @@ from test_server_openai import image, text, user
 
 from raincap.errors import UsageError
 from raincap.media.results import Result
+from raincap.models.prompts import tag_asked_for
+from raincap.models.sentences import Request
 from raincap.server import frames
 from raincap.server.structured import Form
 
@@ -289,3 +291,12 @@ def test_any_schema_is_refused_or_kept_to():
         jsonschema.validate(form.fill(dict(zip(form.prompts, map(Result.of, results), strict=True))), schema)
         filled += 1
     assert filled > 50
+
+
+def test_the_captioner_takes_each_made_up_question_for_yes_or_no_and_knows_the_tags():
+    form = Form(Sighting.model_json_schema())
+    assert [each for each in form.prompts if not Request(each).is_yes_or_no] == [None, "What colour is the coat?"]
+    names = {"person_detected": "person", "isRaining": "rain", "flooded": "flood", "has_vehicle": "vehicle"}
+    for name, tag in names.items():
+        _, prompt = Form({"properties": {name: {"type": "boolean"}}}).prompts
+        assert tag_asked_for(Request(prompt).question) == tag

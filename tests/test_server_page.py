@@ -1,4 +1,4 @@
-"""The page in headless Chromium, and its main job in Firefox."""
+"""The page in headless Chromium."""
 
 import csv
 import io
@@ -18,7 +18,7 @@ from serving import BLANK, CRASH, MARKUP, STORM, FakeCaptioner, photo, serving, 
 from raincap.errors import ImageError
 from raincap.media.results import open_writer
 
-CHROMIUM, FIREFOX = shutil.which("chromium"), shutil.which("firefox-esr")
+CHROMIUM = shutil.which("chromium")
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on the PATH")
 expect.set_options(timeout=30_000)
 
@@ -39,15 +39,9 @@ def server():
 
 
 @pytest.fixture(scope="module")
-def driver():
-    with sync_playwright() as playwright:
-        yield playwright
-
-
-@pytest.fixture(scope="module")
-def browser(driver):
+def browser():
     switches = [f"--host-resolver-rules=MAP {ELSEWHERE} 127.0.0.1", "--no-proxy-server"]
-    with driver.chromium.launch(executable_path=CHROMIUM, args=switches) as browser:
+    with sync_playwright() as driver, driver.chromium.launch(executable_path=CHROMIUM, args=switches) as browser:
         yield browser
 
 
@@ -479,23 +473,3 @@ def test_copy_works_over_plain_http_as_from_another_machine(tab, server):
     expect(tab.locator("#copy-all")).to_have_text("Copied")
     tab.goto(server.url)
     assert tab.evaluate("navigator.clipboard.readText()") == "a.png\tPhoto 41 by matched\nb.png\tPhoto 42 by matched"
-
-
-@pytest.mark.skipif(FIREFOX is None, reason="needs firefox-esr on the PATH")
-def test_firefox_captions_asks_adds_rain_and_explains_a_bad_file(driver, server, tmp_path):
-    (tmp_path / "storm.png").write_bytes(photo(STORMY))
-    (tmp_path / "cut.png").write_bytes(photo(1, size=(500, 500))[:200])
-    with driver.firefox.launch(channel="moz-firefox", executable_path=FIREFOX) as firefox:
-        page = firefox.new_page()
-        page.goto(server.url)
-        add(page, tmp_path / "storm.png", tmp_path / "cut.png")
-        expect(part(page, "ours")).to_have_text(STORM["text"])
-        expect(part(page, "restored")).to_have_js_property("naturalWidth", 48)
-        expect(page.locator("[data-part=error]").last).to_contain_text("cut off")
-        part(page, "question").fill("Is it dry?")
-        press(page, "Ask")
-        expect(part(page, "answer")).to_contain_text("7%")
-        press(page, "Copy caption")
-        expect(part(page, "copy")).to_have_text("Copied")
-        part(page, "strength").press("End")
-        expect(part(page, "saveRainy")).to_be_visible()

@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     from raincap.captioner import Captioner
     from raincap.derainer import Derainer
 
-_DECODER_WORDS = re.compile(r"(?<=cut off) \(.*\)$", re.DOTALL)  # They mean nothing to whoever sent the photo.
+# A library's own words, which mean nothing to whoever sent the photo.
+_DECODER_WORDS = re.compile(r"(?:(?<=cut off)|(?<=decoder)) \(.*\)$", re.DOTALL)
 
 
 @dataclass(frozen=True)
