@@ -1,6 +1,7 @@
 import gc
 import json
 import os
+import re
 import tracemalloc
 from pathlib import Path
 
@@ -12,8 +13,10 @@ from clips import BLUE, GREEN, RED, ColourNamer, camera, jpeg, scene, write_clip
 from conftest import run_in_process
 from PIL import Image
 
+import raincap
 from raincap.cli.video import caption_videos
 from raincap.errors import UsageError
+from raincap.media.locks import locked
 from raincap.media.video import is_video
 from raincap.video import VideoError, caption_video
 from raincap.video.sampling import sample
@@ -245,7 +248,7 @@ def test_several_videos_get_a_subtitle_file_each(clip, tmp_path):
     with pytest.raises(UsageError, match="folder"):
         command([clip, tmp_path / "gone.mp4"], format="srt")
     assert command([tmp_path / "gone.mp4", clip], format="srt", output=tmp_path / "out") == 1
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["clip.srt"]
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {".clip.srt.raincap", "clip.srt"}
 
 
 def test_subtitles_warn_of_a_doubtful_caption(clip, capsys):
@@ -262,7 +265,7 @@ def test_subtitles_warn_of_a_doubtful_caption(clip, capsys):
 
 def test_one_video_goes_into_a_new_folder_as_several_do(clip, tmp_path):
     assert command([clip], format="srt", output=tmp_path / "out") == 0
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["clip.srt"]
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {".clip.srt.raincap", "clip.srt"}
 
 
 @pytest.mark.parametrize("form", ["rtsp://{}/live", "HTTP://{}/a.mp4", "https://{}/snapshot.jpg"])
@@ -288,15 +291,86 @@ def test_outputs_are_not_lost(clip, tmp_path):
     assert older.read_text() == "older"
 
 
-def test_an_interruption_keeps_the_finished_captions(clip, tmp_path):
-    class Interrupted(ColourNamer):
-        def caption(self, photo, **options):
-            if len(self.photos) == 2:
-                raise KeyboardInterrupt
-            return super().caption(photo, **options)
+class Interrupted(ColourNamer):
+    def __init__(self, after=2):
+        super().__init__()
+        self.after = after
 
+    def caption(self, photo, **options):
+        if len(self.photos) == self.after:
+            raise KeyboardInterrupt
+        return super().caption(photo, **options)
+
+
+def test_an_interruption_keeps_the_finished_captions(clip, tmp_path):
     assert command([clip], Interrupted(), output=tmp_path / "a.srt") == 130
     assert read_subtitles(tmp_path / "a.srt") == TIMELINE[:1]
+
+
+@pytest.mark.parametrize("name, suffix", [("a.mp4", ".vtt"), ("a.mkv", ".srt"), ("a.ts", ".txt")])
+def test_a_resumed_recording_equals_an_unbroken_one(tmp_path, name, suffix):
+    shots = [scene(RED)] * 12 + [scene(GREEN)] * 25 + [scene(BLUE)] * 3 + [scene(RED)] * 3
+    video = write_clip(tmp_path / name, shots, [number * 0.334 for number in range(len(shots))])
+    whole, broken, first, second = (
+        tmp_path / f"whole{suffix}",
+        tmp_path / f"broken{suffix}",
+        ColourNamer(),
+        ColourNamer(),
+    )
+    assert command([video], first, output=whole) == 0
+    assert command([video], Interrupted(3), output=broken) == 130
+    assert command([video], second, output=broken, resume=True) == 0
+    assert broken.read_bytes() == whole.read_bytes()
+    assert len(first.photos) == 4 and second.photos == first.photos[2:]
+    assert command([video], Interrupted(0), output=broken, resume=True) == 0
+    assert broken.read_bytes() == whole.read_bytes()
+
+
+def test_resuming_mends_a_torn_row_and_tries_failed_videos_again(clip, tmp_path):
+    late, output = tmp_path / "late.mp4", tmp_path / "a.jsonl"
+    assert command([late, clip], output=output) == 1
+    output.write_bytes(output.read_bytes()[:-20])
+    late.write_bytes(clip.read_bytes())
+    assert command([late, clip], output=output, resume=True) == 0
+    rows = [json.loads(line) for line in output.read_text().splitlines()]
+    for video in (late, clip):
+        assert [(row["start"], row["end"], row["caption"]) for row in rows if row["path"] == str(video)] == TIMELINE
+    assert len(rows) == 6
+
+
+def test_a_recording_is_resumed_only_as_it_was_begun_and_by_one_run(clip, tmp_path):
+    output = tmp_path / "a.vtt"
+    command([clip], Interrupted(), output=output)
+    before = output.read_bytes()
+    for changes, cause in (({"zones": [(0, 0, 1, 0.5)]}, "zones"), ({"settings": {"model": "b"}}, "model")):
+        with pytest.raises(UsageError, match=f"was made with {cause}"):
+            command([clip], output=output, resume=True, **changes)
+    with locked(output), pytest.raises(UsageError, match="another run"):
+        command([clip], output=output, overwrite=True)
+    with pytest.raises(UsageError, match="needs --output"):
+        command([clip], resume=True)
+    assert output.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "options, count",
+    [([], 2), (["--zone", "0.5,0,1,1"], 2), (["--zone", "0,0,0.5,1"], 1), (["--ignore", "0.6,0.3,1,1"], 1)],
+)
+def test_the_command_looks_for_changes_only_in_its_zones(tmp_path, monkeypatch, options, count):
+    namer, arrival = ColourNamer(), scene(RED).copy()
+    arrival[50:90, 100:120] = 0
+    monkeypatch.setitem(vars(raincap), "load", lambda *_, **__: namer)
+    assert run_in_process("caption", write_clip(tmp_path / "a.mp4", [scene(RED)] * 10 + [arrival] * 5), *options) == 0
+    assert len(namer.photos) == count
+
+
+@pytest.mark.parametrize(
+    "options",
+    ["--zone 0,0,1", "--zone left", "--zone 0,0,640,480", "--zone 1,0,0,1", "--ignore 0,0,1,1", "--sensitivity nan"],
+)
+def test_zones_and_sensitivity_are_checked(clip, options, capsys):
+    assert run_in_process("caption", clip, *options.split()) == 2
+    assert re.search("zone|sensitivity must", capsys.readouterr().err)
 
 
 def test_the_command_captions_a_video_with_a_model(clip, tiny_model, capsys):

@@ -68,7 +68,7 @@ def caption(
     detail: Annotated[bool, _in(_WORDS, common.Detail)] = False,
     speed: Annotated[Speed, _in(_SPEED, common.SpeedOption)] = common.DEFAULT_SPEED,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Add only the photos that --output lacks.", rich_help_panel=_OUTPUT)
+        bool, typer.Option("--resume", help="Add only what --output lacks.", rich_help_panel=_OUTPUT)
     ] = False,
     ray: Annotated[
         str | None,
@@ -97,6 +97,19 @@ def caption(
             rich_help_panel=_OUTPUT,
         ),
     ] = None,
+    sensitivity: Annotated[
+        float, typer.Option(metavar="0..1", help="Higher notices smaller changes.", rich_help_panel=_VIDEO)
+    ] = 0.5,
+    zone: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="L,T,R,B", help="Look for changes only here, such as 0,0.5,1,1. Repeatable.", rich_help_panel=_VIDEO
+        ),
+    ] = None,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(metavar="L,T,R,B", help="Do not look for changes here. Repeatable.", rich_help_panel=_VIDEO),
+    ] = None,
 ) -> None:
     """Caption photos or video taken in heavy rain."""
     job = CaptionJob(model, device, Speed(speed).value, Method(method).value, prompt, detail, batch_size)
@@ -111,10 +124,10 @@ def caption(
     if _are_videos(paths):
         from raincap.cli.video import caption_videos
 
-        if resume or ray is not None:
-            raise UsageError(f"{'--resume' if resume else '--ray'} is for photos, not video")
         if sidecar_name:
             raise UsageError("--sidecar-name is for photos, not video")
+        if ray is not None:
+            raise UsageError("--ray is for photos, not video")
         if format and format not in _VIDEO_FORMATS:
             raise UsageError(f"the {format} format is for photos; for video choose from: {', '.join(_VIDEO_FORMATS)}")
         caption_videos(
@@ -128,9 +141,16 @@ def caption(
             detail=detail,
             every=every,
             combine=combine,
+            sensitivity=sensitivity,
+            zones=common.parse_zones(zone),
+            ignore=common.parse_zones(ignore),
+            resume=resume,
+            settings=job.settings(),
         )
         return
 
+    if zone or ignore:
+        raise UsageError("--zone and --ignore are for video, and these are photos")
     if ray is not None:
         check_ray(ray)
     outputs = Outputs(paths, _find_photos(paths), format, output, sidecar_name)

@@ -74,6 +74,17 @@ def _identity(path: Path) -> tuple[int, int] | None:
     return status.st_dev, status.st_ino
 
 
+def parse_zones(texts: Iterable[str] | None) -> list[list[float]]:
+    """The values of --zone or --ignore, as numbers. The change detector checks what they mean."""
+    zones = []
+    for text in texts or ():
+        try:
+            zones.append([float(share) for share in text.split(",")])
+        except ValueError:
+            raise UsageError(f"a zone is left,top,right,bottom, from 0 to 1, such as 0,0.5,1,1; not {text}") from None
+    return zones
+
+
 def is_stream(output: Path) -> bool:
     """A pipe or a device, which is written to and never replaced."""
     return output.is_char_device() or output.is_fifo()

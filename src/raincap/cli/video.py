@@ -1,28 +1,27 @@
 """`raincap caption`, for videos."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, Any
 
 import typer
 
 from raincap.cli import common
 from raincap.errors import UsageError
 from raincap.media.files import output_names
+from raincap.media.locks import locked
 from raincap.media.results import report
-from raincap.storage import atomic_path
 
 if TYPE_CHECKING:
     from raincap.captioner import Captioner
+    from raincap.video import TimedCaption
+    from raincap.video.subtitles import TimedFile, TimedWriter
 
 _SUFFIXES = {"text": ".txt", "jsonl": ".jsonl", "vtt": ".vtt", "srt": ".srt"}
-
-
-class _NothingToKeep(Exception):
-    """No caption was made, so the output is not written and an older one stays as it is."""
 
 
 def caption_videos(
@@ -37,53 +36,62 @@ def caption_videos(
     detail: bool,
     every: float,
     combine: bool,
+    sensitivity: float = 0.5,
+    zones: Sequence[Sequence[float]] = (),
+    ignore: Sequence[Sequence[float]] = (),
+    resume: bool = False,
+    settings: Mapping[str, object] | None = None,
 ) -> None:
-    """Write timed captions to `output`: a file, a folder for a file each, or None for standard output."""
+    """Write timed captions to `output`: a file, a folder for a file each, or None for standard output.
+
+    `settings` describes the model that `load` gives, so that a file is resumed only with the same one.
+    """
     from raincap.video import VideoError, caption_video
     from raincap.video.files import VideoFile
     from raincap.video.sampling import check_interval
-    from raincap.video.subtitles import TimedWriter
+    from raincap.video.scenes import ChangeDetector
 
     check_interval(every)
+    ChangeDetector(sensitivity=sensitivity, zones=zones, ignore=ignore)  # Refuses bad ones before anything is written.
+    options: dict[str, Any] = {"method": method, "prompt": prompt, "detail": detail, "every": every, "combine": combine}
+    options |= {"sensitivity": sensitivity, "zones": list(map(list, zones)), "ignore": list(map(list, ignore))}
     format = _choose_format(format, output)
     plan = _plan_outputs(videos, format, None if output == Path("-") else output)
-    common.check_outputs([path for path in plan if path and not common.is_stream(path)], videos, overwrite=overwrite)
+    files = [path for path in plan if path and not common.is_stream(path)]
+    if resume and not files:
+        raise UsageError("--resume needs --output FILE")
+    common.check_outputs(files, videos, overwrite=True)
+    for file in files:
+        _check_free(file, overwrite or resume)
     load = cache(load)
 
-    def write(video: Path, writer: TimedWriter) -> None:
+    def captions(video: Path, start: float, *, show: bool) -> Iterator["TimedCaption"]:
         with VideoFile(video) as opened:  # A bad file never waits for a model.
             seconds = opened.duration
-        with _progress(seconds, show=not writer.stream.isatty()) as reach:
-            for timed in caption_video(
-                load(),
-                video,
-                every=every,
-                combine=combine,
-                method=method,
-                prompt=prompt,
-                detail=detail,
-                on_progress=reach,
-            ):
-                writer.write(video, timed)
+        if start:
+            report(f"{video}: going on from {start:.1f} s")
+        with _progress(seconds, show=show) as reach:
+            yield from caption_video(load(), video, start=start, on_progress=reach, **options)
 
-    failed, interrupted = 0, False
-    for path, group in plan.items():
-        with suppress(_NothingToKeep), _open_output(path) as stream:
-            writer = TimedWriter(stream, format, named=len(group) > 1)
-            try:
-                for video in group:
+    failed = 0
+    try:
+        for path, group in plan.items():
+            opened = _open_output(
+                path, group, format, {**(settings or {}), **options}, overwrite=overwrite, resume=resume
+            )
+            with opened as (writer, starts):
+                for video, start in starts:
                     try:
-                        write(video, writer)
+                        with closing(captions(video, start, show=bool(path) or not sys.stdout.isatty())) as made:
+                            for timed in made:
+                                writer.write(video, timed)
+                        writer.complete(video)
                     except VideoError as error:
                         writer.fail(video, error)
                         failed += 1
-            except KeyboardInterrupt:
-                interrupted = True
-            if not writer.captions and (interrupted or format != "jsonl" or (path and path.exists())):
-                raise _NothingToKeep
-        if interrupted:
-            report("interrupted; kept the captions so far")
-            raise typer.Exit(common.INTERRUPTED)
+    except KeyboardInterrupt:
+        report("interrupted; kept the captions so far" + ". Go on with --resume" * bool(files))
+        raise typer.Exit(common.INTERRUPTED) from None
     if failed:
         if len(videos) > 1:
             report(f"{failed} of {len(videos)} videos failed")
@@ -110,16 +118,38 @@ def _plan_outputs(videos: list[Path], format: str, output: Path | None) -> dict[
     return {output: videos}
 
 
+def _check_free(file: Path, may_exist: bool) -> None:
+    if file.exists() and not may_exist:
+        raise UsageError(f"{file} already exists; pass --resume, --overwrite or another --output")
+
+
 @contextmanager
-def _open_output(output: Path | None) -> Iterator[TextIO]:
-    if output is None:
-        yield common.stdout()
-    elif common.is_stream(output):
-        with output.open("w", encoding="utf-8") as stream:
-            yield stream
-    else:
-        with atomic_path(output.resolve()) as partial, partial.open("w", encoding="utf-8") as stream:
-            yield stream
+def _open_output(
+    output: Path | None,
+    videos: list[Path],
+    format: str,
+    settings: Mapping[str, object],
+    *,
+    overwrite: bool,
+    resume: bool,
+) -> Iterator[tuple["TimedWriter | TimedFile", list[tuple[Path, float]]]]:
+    """Yield the writer, and the videos that it still lacks, each with the second from which it does."""
+    from raincap.video.subtitles import TimedFile, TimedWriter
+
+    if output is None or common.is_stream(output):
+        with output.open("w", encoding="utf-8") if output else nullcontext(common.stdout()) as stream:
+            yield TimedWriter(stream, format, named=len(videos) > 1), [(video, 0.0) for video in videos]
+        return
+    with locked(output):
+        _check_free(output, overwrite or resume)  # Another run may have written it since.
+        file = TimedFile(output, videos, format, settings, resume=resume)
+        for video in videos:
+            if video not in file.starts:
+                report(f"{video} is already done")
+        try:
+            yield file, list(file.starts.items())
+        finally:
+            file.finish()
 
 
 @contextmanager

@@ -18,56 +18,26 @@ from raincap.storage import atomic_path, write_atomically
 OpenWriter = Callable[[TextIO, Sequence[Path]], Writer]
 
 
-class ResultsFile:
-    """Use it under `locks.locked`. It writes nothing until the first result, and is well formed after each."""
+class RowFile:
+    """Use it under `locks.locked`. It writes nothing until the first row, and is well formed after each."""
 
     def __init__(
         self,
         path: Path,
-        photos: Sequence[Path],
-        writer: OpenWriter,
         settings: Mapping[str, object],
+        ending: bytes = b"",
         *,
         resume: bool,
         predecessors: Sequence[str] = (),
     ) -> None:
         self.name, self.path, self.settings = path, path.resolve(), settings
         self._log_path = beside(self.path, "raincap")
-        self._buffer = io.StringIO()
-        self._ending = writer(io.StringIO(), photos).ending.encode()
+        self._buffer, self._header, self._ending = io.StringIO(), b"", ending
         self._rows = self._read(predecessors) if resume and self.path.exists() and self.path.stat().st_size else []
-
-        places, spellings = {place_of(photo): photo for photo in photos}, {str(photo): photo for photo in photos}
-        alike = {composed(name): photo for name, photo in (spellings | places).items()}
-
-        def moved(row: Row) -> Path | None:
-            return alike.get(composed(row.place)) or spellings.get(row.path) or alike.get(composed(row.path))
-
-        # A row whose photo has gone from its place may be of an archive that was moved or mounted elsewhere.
-        found = {
-            row: places.get(row.place) or (None if os.path.lexists(row.place) else moved(row)) for row in self._rows[1:]
-        }
-        done = {photo for row, photo in found.items() if not row.failed}
-        self.pending = [photo for photo in photos if photo not in done]
-        self._retried = {row for row, photo in found.items() if row.failed and photo}
-
-        self._writer = writer(self._buffer, [*(Path(row.path) for row, photo in found.items() if not photo), *photos])
-        self._writer.captions = sum(not row.failed for row in found)
-        self._header = self._take()
-        if any(row.size for row in self._rows):
-            with self.path.open("rb") as file:
-                self._writer.follow(file.readline().decode())
+        self._retried: set[Row] = set()  # failed rows, which are taken out as their inputs are tried again
+        self.pending: list[Path] = []  # the inputs that are not done
         self._files = ExitStack()
         self._started = False
-
-    def write(self, photo: Path, result: CaptionLike | ImageError) -> bool:
-        succeeded = self._writer.write(photo, result)
-        content = self._take()
-        with self._explaining():
-            if not self._started:
-                self._start()
-            self._append(content, Row.of(content, str(photo), place_of(photo), not succeeded))
-        return succeeded
 
     def finish(self) -> None:
         with self._explaining(), self._files:
@@ -75,6 +45,12 @@ class ResultsFile:
                 self._start()  # There may still be a torn row to cut off.
             if self._started:
                 os.fsync(self._file.fileno())
+
+    def _add(self, content: bytes, path: Path, place: str, *, failed: bool) -> None:
+        with self._explaining():
+            if not self._started:
+                self._start()
+            self._append(content, Row.of(content, str(path), place, failed))
 
     def _read(self, predecessors: Sequence[str]) -> list[Row]:
         announced = read_log(self._log_path, self.name, self.settings, predecessors)
@@ -141,6 +117,55 @@ class ResultsFile:
             raise RaincapError(
                 f"cannot write {self.name}: {error.strerror or error}. Once that is mended, go on with --resume"
             ) from error
+
+
+class ResultsFile(RowFile):
+    """A row for each photo."""
+
+    def __init__(
+        self,
+        path: Path,
+        photos: Sequence[Path],
+        writer: OpenWriter,
+        settings: Mapping[str, object],
+        *,
+        resume: bool,
+        predecessors: Sequence[str] = (),
+    ) -> None:
+        super().__init__(
+            path, settings, writer(io.StringIO(), photos).ending.encode(), resume=resume, predecessors=predecessors
+        )
+        find = input_finder(photos)
+        found = {row: find(row.path, row.place) for row in self._rows[1:]}
+        done = {photo for row, photo in found.items() if not row.failed}
+        self.pending = [photo for photo in photos if photo not in done]
+        self._retried = {row for row, photo in found.items() if row.failed and photo}
+
+        self._writer = writer(self._buffer, [*(Path(row.path) for row, photo in found.items() if not photo), *photos])
+        self._writer.captions = sum(not row.failed for row in found)
+        self._header = self._take()
+        if any(row.size for row in self._rows):
+            with self.path.open("rb") as file:
+                self._writer.follow(file.readline().decode())
+
+    def write(self, photo: Path, result: CaptionLike | ImageError) -> bool:
+        succeeded = self._writer.write(photo, result)
+        self._add(self._take(), photo, place_of(photo), failed=not succeeded)
+        return succeeded
+
+
+def input_finder(inputs: Sequence[Path]) -> Callable[[str, str], Path | None]:
+    """The function that says which of `inputs` a row is about, given its path and place."""
+    places, spellings = {place_of(each): each for each in inputs}, {str(each): each for each in inputs}
+    alike = {composed(name): each for name, each in (spellings | places).items()}
+
+    def find(path: str, place: str) -> Path | None:
+        if place in places or os.path.lexists(place):
+            return places.get(place)
+        # A row whose input has gone from its place may be of an archive that was moved or mounted elsewhere.
+        return alike.get(composed(place)) or spellings.get(path) or alike.get(composed(path))
+
+    return find
 
 
 def _write_all(file: BinaryIO, content: bytes) -> None:

@@ -59,9 +59,9 @@ class VideoFile:
         stream = self._decoder.stream
         unit, usual = float(stream.time_base), 1 / float(stream.guessed_rate or _USUAL_RATE)
         shift = -(self._container.start_time or 0) / 1e6
-        if start > _RUN_UP and self._kind in _SEEKS_EXACTLY:
+        if (place := min(start, self.duration) - _RUN_UP) > 0 and self._kind in _SEEKS_EXACTLY:
             with suppress(self._av.FFmpegError):  # Then it is read from the beginning.
-                self._container.seek(int((start - _RUN_UP - shift) / unit), stream=stream)
+                self._container.seek(int((place - shift) / unit), stream=stream)
         shown, end, held = 0.0, 0.0, None
         for stamp, frame in _without_strays(self._stamped(unit)):
             time = end if stamp is None else max(0.0, stamp + shift)

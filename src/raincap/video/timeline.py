@@ -2,16 +2,17 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from PIL import Image
 
-from raincap.errors import ImageError
+from raincap.errors import ImageError, UsageError
 from raincap.video.files import VideoFile
 from raincap.video.frames import VideoError
 from raincap.video.sampling import check_interval, sample
+from raincap.video.scenes import Zone
 from raincap.video.selection import Selector, same_words
 
 if TYPE_CHECKING:
@@ -41,23 +42,30 @@ def caption_video(
     method: str = "matched",
     prompt: str | None = None,
     detail: bool = False,
+    sensitivity: float = 0.5,
+    zones: Sequence[Zone] = (),
+    ignore: Sequence[Zone] = (),
+    start: float = 0.0,
     on_progress: Callable[[float], None] | None = None,
 ) -> Iterator[TimedCaption]:
     """Yield captions that cover the video without gaps, one for each stretch that gets the same words.
 
-    It looks at a frame `every` so many seconds, and captions it if the scene has changed. `combine` removes streaks
-    with the neighbouring frames where the camera is still. `on_progress` is told the seconds read so far.
+    It looks at a frame `every` so many seconds, and captions it if the scene has changed: see `ChangeDetector` for
+    `sensitivity`, `zones` and `ignore`. `combine` removes streaks with the neighbouring frames where the camera is
+    still. It begins at the second `start`, and `on_progress` is told the second that it has reached.
     Raises VideoError for a file that cannot be read; for one that is cut off, after the captions of what is there.
     """
     check_interval(every)
+    if not 0 <= start < 1e9:
+        raise UsageError(f"start must be a number of seconds from 0 on, not {start}.")
+    selector = Selector(combine=combine, sensitivity=sensitivity, zones=zones, ignore=ignore)
     starts: deque[float] = deque()  # of the scenes that wait for their caption
     end, failure = 0.0, None
 
     def new_scenes(video: VideoFile) -> Iterator[Image.Image]:
         nonlocal end, failure
-        selector = Selector(combine=combine)
         try:
-            for each in sample(video.frames(), every):
+            for each in sample(video.frames(start), every):
                 end = each.end
                 if photo := selector.choose(each.burst):
                     starts.append(each.start)
@@ -73,12 +81,12 @@ def caption_video(
         for caption in captioner.stream(photos, method=method, batch_size=_BATCH, prompt=prompt, detail=detail):
             if isinstance(caption, ImageError):
                 raise VideoError(f"{video.name}: {caption}")
-            start = starts.popleft()
+            begins = starts.popleft()
             if current and same_words(current.text, caption.text):
                 continue
             if current:
-                yield replace(current, end=start)
-            current = TimedCaption(start, start, caption)
+                yield replace(current, end=begins)
+            current = TimedCaption(begins, begins, caption)
     if current:
         yield replace(current, end=end)
     if failure:
