@@ -21,6 +21,7 @@ from raincap.media.locks import beside
 FORMAT_VERSION = 1
 
 _TABLES = f"""
+    PRAGMA journal_mode = WAL;
     BEGIN;
     CREATE TABLE facts (owner TEXT, key TEXT, value TEXT, PRIMARY KEY (owner, key)) WITHOUT ROWID;
     CREATE TABLE unwritten (place INTEGER, line BLOB);
