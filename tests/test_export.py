@@ -18,11 +18,12 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import raincap
 from raincap.errors import ModelError
-from raincap.exporting import graphs, smolvlm
+from raincap.exporting import equivalents, graphs, smolvlm
 from raincap.models.backbone import load_backbone
 from raincap.models.encoders import NewEncoder
 from raincap.models.folder import Manifest, ModelFolder, StageRecord
-from raincap.models.pixels import to_square, to_tensor
+from raincap.models.gate import Gate, clues_of
+from raincap.models.pixels import to_square, to_tensor, within
 from raincap.models.restorer import build_restorer
 from raincap.models.sentences import tidy
 
@@ -118,8 +119,45 @@ def test_onnx_and_transformers_give_the_source_features(exported, captioner, pho
     torch.testing.assert_close(found, expected, atol=2e-3, rtol=1e-3)
 
 
-def test_the_readmes_program_gives_raincaps_captions(exported, captioner, photos, tmp_path, monkeypatch):
-    monkeypatch.chdir(exported)
+@pytest.fixture(scope="module")
+@torch.no_grad()
+def gated(tmp_path_factory, model, exported, captioner, photos):
+    """The export and the captioner of the same model with a gate, which restores half of the photos."""
+    torch.manual_seed(0)
+    gate, restorer, folder = shaken(Gate(), 0.2), captioner.encoder("matched").restorer, tmp_path_factory.mktemp("gate")
+    clues = torch.stack([clues_of(rainy, restorer(rainy)) for rainy in (within(photo, 64) for photo in photos)])
+    gate.standardise.fit(clues)
+    gate.layers[-1].bias -= gate(clues).quantile(0.5)
+    ModelFolder.open(shutil.copytree(model, folder / "model")).save(gate, "gate", RECORD, torch.float32)
+
+    def write_only_the_gate(graph, path, write=graphs.write):
+        return write(graph, path) if path.name == "gate.onnx" else shutil.copy(exported / path.name, path) and 0.0
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(graphs, "write", write_only_the_gate)
+        assert run_in_process("export", "--model", folder / "model", "--output", folder / "out") == 0
+    return folder / "out", raincap.load(folder / "model", device="cpu", speed="accurate")
+
+
+@torch.no_grad()
+def test_the_gate_takes_the_restorers_outputs_at_any_size(gated, exported, photos):
+    folder, encoder = gated[0], gated[1].encoder("matched")
+    assert {encoder.prepare(photo).restored for photo in photos} == {True, False}
+    for photo, size in zip(photos, np.random.default_rng(0).integers(64, 200, (4, 2)).tolist(), strict=False):
+        rainy = to_tensor(photo.resize(size))
+        _, *layers = map(torch.from_numpy, run_onnx(folder / "restorer.onnx", rainy=rainy))
+        named = dict(zip(("light", "transmission", "streaks"), layers, strict=True))
+        chance, log_odds = run_onnx(folder / "gate.onnx", rainy=rainy, **named)
+        expected = encoder.gate(clues_of(rainy, encoder.restorer(rainy))[None])
+        np.testing.assert_allclose([chance, log_odds], [expected.sigmoid(), expected], atol=5e-3)
+    with_gate, without = (json.loads((each / "export.json").read_text()) for each in (folder, exported))
+    assert (with_gate["gate"], without["gate"]) == ("gate.onnx", None) and with_gate.keys() == without.keys()
+
+
+@pytest.mark.parametrize("with_gate", [False, True])
+def test_the_readmes_program_gives_raincaps_captions(exported, captioner, photos, tmp_path, request, with_gate):
+    exported, captioner = request.getfixturevalue("gated") if with_gate else (exported, captioner)
+    request.getfixturevalue("monkeypatch").chdir(exported)
     program = {}
     exec(re.search(r"```python\n(.*)```", (exported / "README.md").read_text("utf-8"), re.DOTALL)[1], program)
     for number, photo in enumerate(photos):
@@ -152,17 +190,26 @@ def test_pooling_by_products_is_adaptive_pooling():
     for height, width, rows, columns in np.random.default_rng(0).integers(1, 40, (50, 4)).tolist():
         maps = torch.rand(2, 3, height, width)
         expected = torch.nn.functional.adaptive_avg_pool2d(maps, (rows, columns))
-        torch.testing.assert_close(graphs.adaptive_mean(maps, (rows, columns)), expected)
+        torch.testing.assert_close(equivalents.adaptive_mean(maps, (rows, columns)), expected)
+
+
+def test_the_gates_equivalents_are_pytorchs_operators():
+    shares = torch.tensor([0, 0.05, 0.5, 0.95, 1])
+    for height, width, side in np.random.default_rng(0).integers(1, (40, 40, 5), (50, 3)).tolist():
+        maps = torch.rand(1, 2, height + side, width + side)
+        expected = torch.nn.functional.avg_pool2d(maps, side, ceil_mode=True)
+        torch.testing.assert_close(equivalents.block_mean(maps, side), expected)
+        torch.testing.assert_close(equivalents.quantiles(maps, shares), maps.quantile(shares))
 
 
 @pytest.mark.parametrize("error", [0.5, float("nan")])
 def test_a_graph_that_differs_from_pytorch_is_refused(exported, error):
     pixels = torch.rand(1, 3, 64, 64)
     features = torch.from_numpy(run_onnx(exported / "encoder.onnx", pixels=pixels)[0])
-    assert graphs.check(exported / "encoder.onnx", [pixels], [[features]]) < 1e-5
+    assert graphs.check(exported / "encoder.onnx", [[pixels]], [[features]]) < 1e-5
     features[0, 0, 0] += error
     with pytest.raises(ModelError, match=r"encoder\.onnx: 'features' differs"):
-        graphs.check(exported / "encoder.onnx", [pixels], [[features]])
+        graphs.check(exported / "encoder.onnx", [[pixels]], [[features]])
 
 
 def test_files_are_replaced_only_on_request_and_only_by_a_whole_export(model, tmp_path, monkeypatch, capsys, no_onnx):

@@ -12,6 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from raincap.errors import UsageError
 from raincap.exporting import graphs, smolvlm
+from raincap.facts import THRESHOLD
 from raincap.models.backbone import load_backbone
 from raincap.models.encoders import Encoder, require_method
 from raincap.models.folder import ModelFolder
@@ -20,6 +21,7 @@ from raincap.models.smolvlm import SmolVLM
 FORMAT_VERSION = 1
 MANIFEST = "export.json"
 CAPTIONER = "captioner"
+GATE = "gate.onnx"
 
 
 def export_model(model: str | Path, output: Path, report: Callable[[str], None]) -> list[Path]:
@@ -38,6 +40,8 @@ def export_model(model: str | Path, output: Path, report: Callable[[str], None])
         "raincap": version("raincap"),
         "backbone": settings.model_dump(mode="json"),
         "clear_below": folder.manifest.clear_below,
+        "gate": GATE if encoder.gate else None,
+        "restore_from": THRESHOLD if encoder.gate else None,
         "least_side": graphs.LEAST_SIDE,
         "input_size": backbone.input_size,
         "opset": graphs.OPSET,
@@ -50,6 +54,7 @@ def export_model(model: str | Path, output: Path, report: Callable[[str], None])
         staging = Path(hidden)
         for name, graph in (
             ("restorer.onnx", graphs.restorer_graph(encoder.restorer)),
+            *([(GATE, graphs.gate_graph(encoder.gate, encoder.restorer))] if encoder.gate else []),
             ("encoder.onnx", graphs.encoder_graph(backbone, encoder.source)),
         ):
             report(f"exporting {name}")

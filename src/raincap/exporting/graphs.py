@@ -1,4 +1,4 @@
-"""The restorer and the source encoder as ONNX graphs, each checked against PyTorch."""
+"""The restorer, the gate and the source encoder as ONNX graphs, each checked against PyTorch."""
 
 import logging
 import os
@@ -8,20 +8,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
 from raincap.errors import ModelError, import_extra
+from raincap.exporting.equivalents import Equivalents
 from raincap.models.backbone import Backbone
+from raincap.models.gate import Gate, clues_of
 from raincap.models.pixels import to_tensor
-from raincap.models.restorer import GRID, Restorer
+from raincap.models.restorer import GRID, Estimate, Restorer
 from raincap.weather.api import add_rain
+from raincap.weather.equation import invert
 
 OPSET = 18
 LEAST_SIDE = max(GRID)  # Below it the restorer resizes with antialiasing, which few runtimes have.
@@ -32,12 +32,13 @@ _GREY_LEVEL = 1 / 255  # The restorer's tolerance: dividing by a small T magnifi
 @dataclass(frozen=True)
 class Graph:
     module: nn.Module
-    input: str
+    inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     free_axes: dict[int, str]
     traced: tuple[int, int, int]  # the batch, height and width that it is traced at
     checked: Sequence[tuple[int, int, int]]
     tolerance: float = TOLERANCE
+    feed: Callable[[Tensor], list[Tensor]] = lambda photos: [photos]  # its inputs, for some photos
 
 
 def restorer_graph(restorer: Restorer) -> Graph:
@@ -45,12 +46,24 @@ def restorer_graph(restorer: Restorer) -> Graph:
     outputs = ("restored", "light", "transmission", "streaks")
     sizes = [(1, LEAST_SIDE, LEAST_SIDE), (2, 131, 78), (1, 341, 512)]
     axes = {0: "batch", 2: "height", 3: "width"}
-    return Graph(_Restoring(restorer), "rainy", outputs, axes, (2, 521, 779), sizes, _GREY_LEVEL)
+    return Graph(_Restoring(restorer), ("rainy",), outputs, axes, (2, 521, 779), sizes, _GREY_LEVEL)
+
+
+def gate_graph(gate: Gate, restorer: Restorer) -> Graph:
+    """For one photo, and the layers that the restorer's graph gives for it."""
+
+    def feed(rainy: Tensor) -> list[Tensor]:
+        return [each.contiguous() for each in (rainy, *_Restoring(restorer)(rainy)[1:])]
+
+    inputs, axes = ("rainy", "light", "transmission", "streaks"), {2: "height", 3: "width"}
+    sizes = [(1, LEAST_SIDE, LEAST_SIDE), (1, 131, 78), (1, 341, 512)]
+    return Graph(_Gating(gate), inputs, ("chance", "log_odds"), axes, (1, 131, 149), sizes, feed=feed)
 
 
 def encoder_graph(backbone: Backbone, source: nn.Module) -> Graph:
     side = backbone.input_size
-    return Graph(_Encoding(backbone, source), "pixels", ("features",), {0: "batch"}, (2, side, side), [(1, side, side)])
+    module = _Encoding(backbone, source)
+    return Graph(module, ("pixels",), ("features",), {0: "batch"}, (2, side, side), [(1, side, side)])
 
 
 def runtime() -> ModuleType:
@@ -65,16 +78,16 @@ def runtime() -> ModuleType:
 def write(graph: Graph, path: Path) -> float:
     """Write the graph, and give its largest difference from PyTorch. Raises ModelError if that is too large."""
     runtime()
-    photos = [_rainy_photos(*size) for size in graph.checked]
-    expected = [graph.module(each) for each in photos]  # First, so that no weights are read while tracing.
+    cases = [graph.feed(_rainy_photos(*size)) for size in graph.checked]
+    expected = [graph.module(*each) for each in cases]  # First, so that no weights are read while tracing.
     with _quiet():
         try:
             program = torch.onnx.export(
                 _Portable(graph.module).eval(),
-                (torch.zeros(graph.traced[0], 3, *graph.traced[1:]),),
-                input_names=[graph.input],
+                (graph.feed(torch.zeros(graph.traced[0], 3, *graph.traced[1:])),),
+                input_names=graph.inputs,
                 output_names=graph.outputs,
-                dynamic_shapes=[graph.free_axes],
+                dynamic_shapes=[[graph.free_axes] * len(graph.inputs)],
                 opset_version=OPSET,
                 dynamo=True,
                 verbose=False,
@@ -87,11 +100,11 @@ def write(graph: Graph, path: Path) -> float:
         node.metadata_props.clear()  # Stack traces, with this machine's paths in them.
     program.save(path)
     del program
-    return check(path, photos, expected, graph.tolerance)
+    return check(path, cases, expected, graph.tolerance)
 
 
 def check(
-    path: Path, photos: Sequence[Tensor], expected: Sequence[Sequence[Tensor]], limit: float = TOLERANCE
+    path: Path, cases: Sequence[Sequence[Tensor]], expected: Sequence[Sequence[Tensor]], limit: float = TOLERANCE
 ) -> float:
     """The largest difference of any output, as a share of that output's largest value if that is above 1."""
     onnxruntime = runtime()
@@ -99,8 +112,8 @@ def check(
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     worst = 0.0
-    for batch, outputs in zip(photos, expected, strict=True):
-        results = session.run(None, {session.get_inputs()[0].name: batch.numpy()})
+    for inputs, outputs in zip(cases, expected, strict=True):
+        results = session.run(None, {at.name: x.numpy() for at, x in zip(session.get_inputs(), inputs, strict=True)})
         for output, found, wanted in zip(session.get_outputs(), results, outputs, strict=True):
             difference = float(np.abs(found - wanted.numpy()).max() / max(1.0, wanted.abs().max().item()))
             if not difference <= limit:
@@ -122,6 +135,18 @@ class _Restoring(nn.Module):
         return estimate.restored.clamp(0, 1), estimate.light, estimate.transmission, estimate.streaks
 
 
+class _Gating(nn.Module):
+    def __init__(self, gate: Gate) -> None:
+        super().__init__()
+        self.gate = gate
+
+    def forward(self, rainy: Tensor, light: Tensor, transmission: Tensor, streaks: Tensor) -> tuple[Tensor, ...]:
+        """The gate needs Ĵ before it is clipped. A chance near 0 or 1 hides errors, so the log-odds come too."""
+        estimate = Estimate(light, transmission, streaks, invert(rainy, streaks, transmission, light))
+        log_odds = self.gate(clues_of(rainy, estimate)[None])
+        return log_odds.sigmoid(), log_odds
+
+
 class _Encoding(nn.Module):
     def __init__(self, backbone: Backbone, source: nn.Module) -> None:
         super().__init__()
@@ -136,28 +161,9 @@ class _Portable(nn.Module):
         super().__init__()
         self.module = module
 
-    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        with _PoolingByProducts():
-            return self.module(images)
-
-
-class _PoolingByProducts(TorchFunctionMode):
-    """ONNX has no adaptive pooling."""
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (adaptive_mean if func is F.adaptive_avg_pool2d else func)(*args, **kwargs or {})
-
-
-def adaptive_mean(maps: Tensor, size: int | tuple[int, int]) -> Tensor:
-    """`adaptive_avg_pool2d` as two matrix products."""
-
-    def weights(length: int, cells: int) -> Tensor:
-        cell, pixel = torch.arange(cells)[:, None], torch.arange(length)
-        overlaps = (((pixel + 1) * cells > cell * length) & (pixel * cells < (cell + 1) * length)).float()
-        return overlaps / overlaps.sum(1, keepdim=True)
-
-    rows, columns = (size, size) if isinstance(size, int) else size
-    return weights(maps.shape[-2], rows) @ maps @ weights(maps.shape[-1], columns).T
+    def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
+        with Equivalents():
+            return self.module(*inputs)
 
 
 def _rainy_photos(count: int, height: int, width: int) -> Tensor:
