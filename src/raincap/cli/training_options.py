@@ -31,7 +31,7 @@ Changes = Annotated[
 ]
 Steps = Annotated[int | None, typer.Option(min=1, help="At most this many steps a stage, for a trial run.")]
 Minutes = Annotated[float | None, typer.Option(min=0, help="Pause training after this long.")]
-Workers = Annotated[int, typer.Option(min=0, help="Extra processes that read photos and make the rain.")]
+Workers = Annotated[int, typer.Option(min=0, help="Extra threads that read photos and make the rain.")]
 
 PAUSED = "paused, as the time is up. Run the same command again to go on."
 _LOG_SECONDS = 30

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
 
-from raincap.errors import ImageError, TrainingError, import_extra
+from raincap.errors import TrainingError, import_extra
+from raincap.models.pixels import find_device
 from raincap.training.batches import TrainingBatches, validation_batch
 from raincap.training.checkpoint import Record, RunState, restore_checkpoint, save_checkpoint
 from raincap.training.muon import Muon
@@ -25,7 +25,7 @@ class RunOptions:
     """Choices that leave the result as it is."""
 
     minutes: float | None = None  # Pause after this long. The same call goes on from there.
-    workers: int = 0  # processes that make the rain
+    workers: int = 0  # threads that make the rain
     checkpoint_seconds: float = 60.0
     restart: bool = False  # Discard what this stage has trained so far.
     on_step: Callable[[str, RunState, int], None] | None = None  # given the run's name, state and total of steps
@@ -35,7 +35,7 @@ class RunOptions:
 def start_accelerator() -> Any:
     """One process, or one of those that `accelerate launch` or `torchrun` started."""
     accelerate = import_extra("accelerate", "train", "Training")
-    cuda = torch.cuda.is_available()
+    cuda = torch.cuda.is_available() and find_device("auto").type == "cuda"
     return accelerate.Accelerator(
         cpu=not cuda,
         mixed_precision="bf16" if cuda and torch.cuda.is_bf16_supported(including_emulation=False) else "no",
@@ -59,13 +59,10 @@ def run(stage: Stage, state: RunState, checkpoint: Path, seed: int, options: Run
     if state.step:
         restore_checkpoint(checkpoint, stage.trained, optimizers)
     batches = TrainingBatches(stage, seed, accelerator.process_index, accelerator.num_processes)
-    loader = DataLoader(batches, None, sampler=range(state.step, schedule.steps), num_workers=options.workers)
 
     started = saved = time.monotonic()
     earlier_seconds = state.seconds
-    for batch in loader:
-        if isinstance(batch, ImageError):
-            raise batch
+    for batch in batches.of(range(state.step, schedule.steps), options.workers):
         model.train()
         losses = model(_to(batch, accelerator.device), Progress(state.step, seed * 1_000_003 + state.step))
         accelerator.backward(losses["loss"])
