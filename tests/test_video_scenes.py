@@ -4,12 +4,13 @@ from conftest import draw_scene
 from PIL import Image
 
 from raincap.video.combining import combine_burst
-from raincap.video.scenes import Scene
+from raincap.video.scenes import ChangeDetector, Scene
 from raincap.weather.streaks import NoiseStreaks, Particles
 from raincap.weather.synthesis import Weather, render
 
 VEIL = Weather(beta=3.9, streaks=(NoiseStreaks(),))  # 2% of the light arrives: five grey levels from black to white.
 DOWNPOUR = Weather(beta=0.3, near_streaks=(Particles(length=80, thickness=3, cover=0.15, brightness=0.9),))
+SHOWER = Weather(beta=1, near_streaks=(Particles(length=60, thickness=2, cover=0.05, brightness=0.6),))
 
 
 def picture(number):
@@ -39,6 +40,39 @@ def test_exposure_is_no_change_but_an_arrival_is():
     first = Scene(burst([picture(0)] * 7, DOWNPOUR))
     assert not Scene(burst([picture(0) * 0.8] * 7, DOWNPOUR, 1)).differs_from(first)
     assert Scene(burst([arrival] * 7, DOWNPOUR, 2)).differs_from(first)
+
+
+def walking(height, left=270):
+    """Seven frames in which a dark figure of that share of the frame's height walks at a person's pace."""
+    pictures, tall = [picture(0).copy() for _ in range(7)], round(240 * height)
+    for step, each in enumerate(pictures):
+        each[230 - tall : 230, left + step * tall // 12 :][:, : tall // 3] = 25
+    return pictures
+
+
+@pytest.mark.parametrize("frames", [7, 1])
+def test_a_far_walker_is_reported_coming_and_going(frames):
+    empty, again, walker = (
+        Scene(burst(pictures[:frames], SHOWER, seed))
+        for seed, pictures in enumerate([[picture(0)] * 7, [picture(0)] * 7, walking(1 / 7)])
+    )
+    assert not again.differs_from(empty)
+    assert walker.differs_from(empty) and again.differs_from(walker)
+
+
+def test_sensitivity_sets_how_small_a_change_counts():
+    empty, walkers = Scene([picture(0)] * 3), [Scene(walking(1 / part)[:3]) for part in (4, 8, 16, 24, 32, 48)]
+    counts = [sum(ChangeDetector(sensitivity=each).changed(one, empty) for one in walkers) for each in (0, 0.5, 1)]
+    assert counts == sorted(counts) and counts[0] < counts[-1]
+
+
+def test_nothing_outside_the_zones_counts_however_near_or_large():
+    lorry = picture(0).copy()
+    lorry[:, :240] = 255
+    empty, passing, walker = Scene([picture(0)] * 7), Scene([lorry] * 7), Scene(walking(1 / 7))
+    for gate in (ChangeDetector(zones=[(0.78, 0.5, 1, 1)]), ChangeDetector(ignore=[(0, 0, 0.77, 1)])):
+        assert not gate.changed(passing, empty) and gate.changed(walker, empty)
+    assert not ChangeDetector(zones=[(0.5, 0, 1, 1)], ignore=[(0.8, 0.7, 1, 1)]).changed(walker, empty)
 
 
 def test_a_cut_within_a_burst_is_found_at_the_next():

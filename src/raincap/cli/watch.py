@@ -13,7 +13,6 @@ import typer
 
 import raincap
 from raincap.cli import common
-from raincap.errors import UsageError
 
 
 class LiveFormat(StrEnum):
@@ -100,7 +99,7 @@ def watch(
     from raincap.cameras.settings import Settings, gather
 
     flags = {name: value for name, value in _given(context).items() if name in Settings.model_fields}
-    flags |= {name: [_zone(text) for text in flags[name]] for name in ("zones", "ignore") if name in flags}
+    flags |= {name: common.parse_zones(flags[name]) for name in ("zones", "ignore") if name in flags}
     settings = gather(sources or [], flags, config)
     if events is None:  # A script that reads one camera from a pipe may count on a caption in every row.
         events = bool(len(settings.cameras) > 1 or config or output)
@@ -122,13 +121,6 @@ def _given(context: typer.Context) -> dict[str, Any]:
         for name, value in context.params.items()
         if (source := context.get_parameter_source(name)) and source.name != "DEFAULT"
     }
-
-
-def _zone(text: str) -> list[float]:
-    try:
-        return [float(share) for share in text.split(",")]
-    except ValueError:
-        raise UsageError(f"a zone is left,top,right,bottom, from 0 to 1, such as 0,0.5,1,1; not {text}") from None
 
 
 def _show(line: str) -> None:
