@@ -297,6 +297,7 @@ def run(options: argparse.Namespace, folder: Path, server: ThreadingHTTPServer) 
     drops = sum(row.get("event") == "offline" for row in rows)
     print(f"{options.minutes:g} minutes, model {options.model}: {len(rows)} rows")
     print(f"hang-ups: {sum(camera.hang_ups for camera in cameras)}; offline rows: {drops}")
+    print(f"the machine's load average: {psutil.getloadavg()[1]:.1f}; over 2, other programs have spoilt the figures")
     checks = judge_alerts(cameras, server.alerts, down)
     peak = max(memory + runs[0] + runs[1])
     # Of each process, from the second quarter of its busy time to the last.

@@ -12,7 +12,7 @@ _FULL_RANGE = 2
 
 
 def to_rgb(raw: Any, width: int, height: int) -> NDArray[np.uint8]:
-    size = {"width": width, "height": height, "interpolation": "AREA"}
+    size = {"width": width, "height": height, "interpolation": "AREA", "threads": 1}  # More cost more to start.
     if raw.colorspace == _RESERVED:  # Careless encoders write it, and players take it for no statement.
         raw.colorspace = _UNSPECIFIED
     if raw.colorspace not in (_YCGCO, _BT2020_CL):
