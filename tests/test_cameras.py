@@ -202,6 +202,19 @@ def test_a_camera_that_refused_us_gets_a_second_chance(gate, monkeypatch):
     assert events(rows) == ["offline", "online"]
 
 
+def test_a_fault_in_one_folder_costs_one_file_and_it_comes_back(gate, tmp_path, monkeypatch):
+    monkeypatch.setattr(feeds, "SECOND_CHANCE", 0.01)
+    (tmp_path / "yard").mkdir()
+    with watching(gate, tmp_path / "yard") as rows:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(feeds.Selector, "choose", lambda *_: 1 / 0)
+            upload(gate, "a.jpg", RED)
+            until(lambda: events(rows))
+        upload(gate, "b.jpg", BLUE)
+        until(lambda: files(rows))
+    assert (events(rows), rows[0]["cause"], files(rows)) == (["offline", "online"], "ZeroDivisionError", ["b.jpg"])
+
+
 @pytest.mark.parametrize("options, with_events", [([], False), (["--events"], True)])
 def test_one_camera_in_a_pipe_gives_only_captions_unless_asked(options, with_events, capsys):
     with camera([[], [RED] * 30]) as server:

@@ -46,7 +46,7 @@ class Journal:
 
     def __init__(self, output: Path | None, format: str = "jsonl") -> None:
         self._output, self._lock = output, threading.RLock()
-        self._place = beside(output.resolve(), "state") if output else ":memory:"
+        self._place: Path | str = beside(output.resolve(), "state") if output else ":memory:"
         if output:
             _check(output, format)
         with self._explaining():

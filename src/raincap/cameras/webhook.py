@@ -72,7 +72,7 @@ class Webhook:
         """False if it is to stay in the outbox for the next run."""
         if post.sent:
             return self._give_up(post, "raincap was stopped while sending it, and it may have arrived")
-        pause, failures, cause = FIRST_RETRY, 0, None
+        pause, failures, cause = FIRST_RETRY, 0, ""
         while time.time() - post.since < PATIENCE:
             try:
                 status = self._post(post)

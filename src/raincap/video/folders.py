@@ -79,6 +79,8 @@ class Folder:
 
     def glimpses(self, every: float, retries: int | None) -> Generator[Glimpse, None, None]:
         """Yield each photo, and a burst for `every` so many seconds of each clip, waiting when there are none."""
+        if self._present:  # Say so again, for a listener that had given this folder up.
+            self.listener(Notice("online", self.name))
         while not self._stop.is_set():
             ready = self.look()
             next_look = time.monotonic() + max(POLL, 9 * self._cost)  # A large folder must not keep a core busy.
@@ -242,10 +244,13 @@ class Folder:
 
 def _opens(path: Path) -> bool:
     try:
-        with VideoFile(path) if video.is_video(path) else load_image(path, at_least=64):
-            return True
+        if video.is_video(path):
+            with VideoFile(path):
+                return True
+        load_image(path, at_least=64)
     except (ImageError, VideoError):
         return False
+    return True
 
 
 def _photo(path: Path) -> list[Picture]:
