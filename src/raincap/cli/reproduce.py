@@ -30,10 +30,10 @@ def reproduce(
     from raincap.evaluation.tables import as_text
     from raincap.reproduction import pipeline
     from raincap.training.recipe import read_recipe
-    from raincap.training.runs import train_all
+    from raincap.training.runs import check_recipe, train_all
 
     plan = read_recipe(recipe, changes or (), steps)
-    pipeline.check_recipe(plan)
+    check_recipe(plan)
     output = output or Path("runs") / Path(recipe).stem
     splits, failed = shared.readable_splits(data, images, plan, with_test=True)
 

@@ -7,7 +7,6 @@ from PIL import Image
 
 from raincap.captioner import load
 from raincap.datasets.splits import Splits
-from raincap.errors import UsageError
 from raincap.evaluation import tables
 from raincap.evaluation.columns import markdown_table
 from raincap.evaluation.comparison import Comparison, compare_methods
@@ -19,16 +18,6 @@ from raincap.weather.api import add_rain
 
 MODEL = "model"
 RESULTS = ("table.txt", "table.md", "table.json", "report.html")
-
-
-def check_recipe(recipe: Recipe) -> None:
-    """Refuse now what would otherwise stop the run after its first stages."""
-    if recipe.train.match and recipe.train.joint:
-        raise UsageError(
-            "The recipe has both [train.match] and [train.joint], but the joint stage starts from another model's "
-            "match and replaces this one's. Run the recipe without [train.joint], and then one with [train.joint] "
-            "and without [train.match], whose start_from is the first run's model/."
-        )
 
 
 def measure(

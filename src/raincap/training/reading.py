@@ -19,7 +19,8 @@ from raincap.training.recipe import ReaderSchedule
 from raincap.training.sightings import Sighting, Sightings
 from raincap.training.stage import Batch, Losses, Progress, SplitStage
 
-_LOOK_RATE = 0.08  # The look has thousands of inputs, so its weights learn at this share of the rate.
+# Shares of the learning rate. The look has thousands of inputs, and the bias of a rare tag has far to go.
+_RATES = {"overall.weight": 0.08, "overall.bias": 15.0}
 _SHARPNESSES = torch.logspace(-0.3, 0.3, 25)
 
 
@@ -60,7 +61,7 @@ class ReaderStage(SplitStage):
         )
 
     def rate_of(self, name: str) -> float:
-        return _LOOK_RATE if name == "overall.weight" else 1.0
+        return _RATES.get(name, 1.0)
 
     def example(self, index: int, validation: bool, rng: np.random.Generator) -> Batch:
         return self._rows(self.place(index, validation))

@@ -12,7 +12,7 @@ from torch import nn
 from raincap.datasets.labels import read_labels
 from raincap.datasets.pairs import Pairs, RainedOn
 from raincap.datasets.splits import Splits
-from raincap.errors import TrainingError
+from raincap.errors import TrainingError, UsageError
 from raincap.models.adapters import carry_over
 from raincap.models.backbone import load_backbone
 from raincap.models.encoders import NewEncoder
@@ -31,8 +31,19 @@ from raincap.training.styling import SceneFeatures, StyleStage, each_once
 from raincap.weather.presets import find_preset
 
 
+def check_recipe(recipe: Recipe) -> None:
+    """Refuse now what would otherwise stop the run after its first stages."""
+    if recipe.train.match and recipe.train.joint:
+        raise UsageError(
+            "The recipe has both [train.match] and [train.joint], but the joint stage starts from another model's "
+            "match and replaces this one's. Run the recipe without [train.joint], and then one with [train.joint] "
+            "and without [train.match], whose start_from is the first run's model."
+        )
+
+
 def train_all(recipe: Recipe, splits: Splits, output: Path, options: RunOptions) -> bool:
     """Train each stage that the recipe has, in turn. False if the time ran out first."""
+    check_recipe(recipe)
     started = monotonic()
     for name in (name for name, section in recipe.train if section):
         minutes = None if options.minutes is None else options.minutes - (monotonic() - started) / 60

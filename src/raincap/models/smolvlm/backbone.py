@@ -77,7 +77,8 @@ class SmolVLM(Backbone):
 
     @property
     def decoder_id(self) -> str:  # type: ignore[override]
-        return repr((self.encoder_id, self.settings, self.dtype, self.beam, self.style and fingerprint(self.style)))
+        style = self.style and fingerprint(self.style)
+        return repr((self.encoder_id, self.settings, self.dtype, self.beam, style)) + "answers" * self.settings.answers
 
     @property
     def checkpoint(self) -> Checkpoint:
