@@ -66,7 +66,7 @@ class Captioner:
     def __init__(self, folder: ModelFolder, device: torch.device, speed: Speed = "balanced") -> None:
         self.folder, self.device, self.speed = folder, device, speed
         self.backbone = load_backbone(folder, speed).to(device)
-        self.glance, self.reader = load_reader(folder, device) or (None, None)
+        self.glance, self.reader = load_reader(folder, device)
         self._encoders: dict[str, Encoder] = {}
 
     @property

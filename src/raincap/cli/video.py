@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
@@ -65,7 +65,7 @@ def caption_videos(
         _check_free(file, overwrite or resume)
     load = cache(load)
 
-    def captions(video: Path, start: float, *, show: bool) -> Iterator["TimedCaption"]:
+    def captions(video: Path, start: float, *, show: bool) -> Generator["TimedCaption", None, None]:
         with VideoFile(video) as opened:  # A bad file never waits for a model.
             seconds = opened.duration
         if start:

@@ -29,7 +29,7 @@ class Rivals:
 
     def lacking(self, item: CaptionedImage) -> list[str]:
         """The names of those that have nothing for this photo."""
-        return [name for name, has in (*self.restored.items(), *self.results.items()) if item.id not in has]
+        return [name for kind in (self.restored, self.results) for name in kind if item.id not in kind[name]]
 
     def require(self, item: CaptionedImage) -> None:
         """Every method is scored on the same photos, so a photo that one lacks is left out for all."""

@@ -78,9 +78,9 @@ class Reader(nn.Module):
         return Reading(dict(zip(TAGS, chances.tolist(), strict=True)), strength[weather[1:].argmax()].item())
 
 
-def load_reader(folder: ModelFolder, device: torch.device) -> tuple[Glance, Reader] | None:
+def load_reader(folder: ModelFolder, device: torch.device) -> tuple[Glance, Reader] | tuple[None, None]:
     if not folder.has("reader"):
-        return None
+        return None, None
     glance = Glance(folder.manifest.reader, device)
     folder.load_into(reader := Reader(glance.size, folder.manifest.reader.feature_size), "reader")
     return glance, reader.to(device).eval()

@@ -114,7 +114,7 @@ class GateSchedule(MixSchedule):
 class ReaderSchedule(MixSchedule):
     mix: tuple[Part, ...] = Field(default=(Part(),), min_length=1)
     # On the squares of the weights that read the look, and of those that read the features.
-    look_penalty: NonNegativeFloat = 0.3
+    look_penalty: NonNegativeFloat = 0.1
     penalty: NonNegativeFloat = 3e-3
     balance: float = Field(default=0.35, ge=0, le=1)  # A rare flag weighs its odds against, to this power.
 

@@ -30,6 +30,9 @@ from raincap.training.sightings import Sighting, Sightings
 from raincap.training.styling import SceneFeatures, StyleStage, each_once
 from raincap.weather.presets import find_preset
 
+# These still work after a joint round, but are better trained again for its weights.
+_TAKEN_ALONG: tuple[StageName, ...] = ("gate", "reader")
+
 
 def check_recipe(recipe: Recipe) -> None:
     """Refuse now what would otherwise stop the run after its first stages."""
@@ -218,9 +221,9 @@ def train_joint(recipe: Recipe, splits: Splits, output: Path, options: RunOption
     if start.has("source") and not job.folder.has("source"):
         inherit(source := NewEncoder(None, backbone.new_source()), "source")
         job.save(source, "source", start.manifest.stages["source"])
-    for stage in ("gate", "reader"):  # They still work, but are better trained again for the new weights.
-        if start.has(stage) and not job.folder.has(stage) and not getattr(recipe.train, stage):
-            job.take(start, stage)
+    for name in _TAKEN_ALONG:
+        if start.has(name) and not job.folder.has(name) and not getattr(recipe.train, name):
+            job.take(start, name)
     return finished
 
 

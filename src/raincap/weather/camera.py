@@ -22,7 +22,7 @@ class Camera:
 
     def record(self, scene: Pixels, rng: np.random.Generator) -> Pixels:
         """The scene as this camera stores it: clipped, and rounded to 8 bits."""
-        return self.levels(scene, rng) / np.float32(255)
+        return np.divide(self.levels(scene, rng), 255, dtype=np.float32)
 
     def levels(self, scene: Pixels, rng: np.random.Generator) -> NDArray[np.uint8]:
         height, width = scene.shape[:2]
