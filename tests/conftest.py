@@ -42,13 +42,14 @@ def scenes(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_smolvlm(tmp_path_factory):
     import torch
-    from tokenizers import Tokenizer, models, pre_tokenizers
+    from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
     from transformers import Idefics3Config, Idefics3ForConditionalGeneration, PreTrainedTokenizerFast
 
     folder = tmp_path_factory.mktemp("smolvlm")
     marks = ["<unk>", "<|im_start|>", "<end_of_utterance>", "<fake_token_around_image>", "<global-img>", "<image>"]
-    words = [*marks, "User", "Assistant", ":", "A", "dog", "cat", "runs", "sits", "here", ".", "Yes", "No"]
+    words = [*marks, "User", "Assistant", ":", "A", "dog", "cat", "runs", "sits", "here", "."]
     tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<unk>"))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Replace("Yes", "runs"), normalizers.Replace("No", "A")])
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.add_special_tokens(marks)
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)

@@ -4,6 +4,7 @@ from raincap.datasets.captions import CaptionedImage
 from raincap.datasets.splits import split_set
 from raincap.errors import DataError, UsageError
 from raincap.models.folder import ModelFolder
+from raincap.models.settings import ModelSettings
 from raincap.training.recipe import PACKAGED, RestorationWeights, read_recipe
 
 
@@ -62,16 +63,14 @@ def test_the_packaged_recipes_are_those_that_made_the_packaged_model():
     base = read_recipe("base")
     second = read_recipe("default", ["train.restorer.start_from=base"])
     final = read_recipe("final", ["train.joint.start_from=second"])
-    assert (final.backbone, final.restorer, final.clear_below) == (
-        manifest.backbone,
-        manifest.restorer,
-        manifest.clear_below,
-    )
+    real = read_recipe("real")
+    for setting in ModelSettings.model_fields:
+        assert getattr(real, setting) == getattr(manifest, setting)
     made_by = {
         "source": (base, base.train.source),
         "restorer": (second, second.train.restorer),
         "match": (final, final.train.joint),
-        "style": (final, final.train.joint),
+        **{name: (real, getattr(real.train, name)) for name in ("gate", "style", "reader")},
     }
     assert manifest.stages.keys() == made_by.keys()
     for name, record in manifest.stages.items():

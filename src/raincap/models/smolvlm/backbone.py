@@ -207,21 +207,28 @@ class SmolVLM(Backbone):
         yes, no = (int(self._tokens(word, text=True)[0]) for word in (" Yes", " No"))
         return logits[:, yes] - logits[:, no]
 
-    @torch.inference_mode()
     def _write(self, model: Language, features: Tensor, prompt: str, opening: str, limits: Limits) -> list[Sentence]:
+        return [
+            self._choose(hypotheses, opening) for hypotheses in self._search(model, features, prompt, opening, limits)
+        ]
+
+    @torch.inference_mode()
+    def _search(
+        self, model: Language, features: Tensor, prompt: str, opening: str, limits: Limits
+    ) -> list[list[Hypothesis]]:
         if model not in self._prefixes:  # The tokens before the image are the same for every photo.
             before = model.embed(self._tokens(_TEMPLATE[0]))
             model.read(before[None], prefix := Memory(len(before)))
             self._prefixes[model] = prefix
         inputs = torch.cat([features, self._ask(model, prompt, opening).expand(len(features), -1, -1)], 1)
         memory = self._prefixes[model].repeated(len(features), inputs.shape[1] + limits.beam * limits.max_tokens)
-        found = search(model, memory, model.read(inputs, memory)[:, -1:], limits)
-        return [self._choose(hypotheses, opening) for hypotheses in found]
+        return search(model, memory, model.read(inputs, memory)[:, -1:], limits)
 
     def _choose(self, hypotheses: list[Hypothesis], opening: str) -> Sentence:
         best = max(hypotheses, key=lambda each: each.log_p / len(each.tokens) ** self.settings.length_penalty)
         text = tidy(opening + self.tokenizer.decode(list(best.tokens)), cut_short=not best.ended)
-        return Sentence(text, math.exp(best.log_p / len(best.tokens)))
+        # On some processors its last bits depend on the size of the batch.
+        return Sentence(text, round(math.exp(best.log_p / len(best.tokens)), 5))
 
     def _ask(self, model: Language, prompt: str, opening: str) -> Tensor:
         parts = [self._tokens(_TEMPLATE[1]), self._tokens(prompt, text=True), self._tokens(_END)]
