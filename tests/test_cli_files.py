@@ -34,7 +34,9 @@ def test_videos_go_to_the_video_command(run, model, monkeypatch):
     assert run("caption in/clip.mp4 --every 2 --no-combine --format srt --speed fast --output - --detail")[0] == 0
     [(videos, options)] = calls
     assert (videos, options.pop("load")(), model.speed) == ([Path("in/clip.mp4")], model, "fast")
-    asked = {"format": "srt", "every": 2, "combine": False, "detail": True}
+    assert options.pop("settings")["speed"] == "fast"
+    assert (list(options.pop("zones")), list(options.pop("ignore"))) == ([], [])
+    asked = {"format": "srt", "every": 2, "combine": False, "detail": True, "sensitivity": 0.5, "resume": False}
     assert options == asked | {"output": None, "overwrite": False, "method": "matched", "prompt": None}
     status, out, _ = run("caption in")
     assert (status, len(out.splitlines()), len(calls)) == (0, 3, 1)
@@ -85,7 +87,7 @@ def test_a_bad_file_costs_only_itself(run):
         ("caption in --output new.srt", 2, "is for video"),
         ("caption in clip.mp4", 2, "separate calls"),
         ("caption clip.mp4 --format csv", 2, "is for photos"),
-        ("caption clip.mp4 --resume", 2, "is for photos"),
+        ("caption clip.mp4 --resume", 2, "--resume needs --output"),
         ("caption clip.mp4 --every 0", 2, "above 0"),
         ("caption in --format txt-sidecar --output new", 2, "leave out --output"),
         ("caption in/a.png --format imagefolder", 2, "one folder"),

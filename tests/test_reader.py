@@ -56,8 +56,8 @@ def train(tmp_path_factory, tiny_model, tiny_smolvlm, tiny_dino, photos):
         reader = {{ name = '{tiny_dino}', side = 28, blocks = [1, 2], feature_size = 32 }}
         [train]
         gate = {{ steps = 5, mix = [{{ photos = 4 }}, {{ photos = 4, weather = "paper" }}] }}
-        style = {{ steps = 40, batch = 2, learning_rate = 0.02, mix = [{{}}, {{ photos = 2, weather = "storm" }}] }}
-        reader = {{ steps = 120, batch = 16, learning_rate = 0.05, decay = 0.5, look_penalty = 0.01 }}
+        style = {{ steps = 90, batch = 2, learning_rate = 0.02, decay = 0.5, mix = [{{}}, {{ photos = 2, weather = "storm" }}] }}
+        reader = {{ steps = 250, batch = 16, learning_rate = 0.03, decay = 1, look_penalty = 0.01 }}
         """)
     return lambda stage, output, *more: run_in_process(
         "train", stage, recipe, "--captions", photos, "--output", output, *more

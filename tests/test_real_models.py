@@ -29,7 +29,10 @@ def captioner():
 
 @pytest.mark.parametrize(
     ("method", "flags", "things"),
-    [("matched", "", ["cup", "wooden table"]), ("plain", " --method plain", ["glass", "saucer"])],
+    [
+        ("matched", "", ["cup", "saucer", "table", "heavy rain"]),
+        ("plain", " --method plain", ["glass", "table", "heavy rain"]),
+    ],
 )
 def test_the_readmes_examples_name_the_same_things_offline_from_any_folder(captioner, tmp_path, method, flags, things):
     """The wording depends on the kind of processor, so it is compared only with this machine's."""
@@ -70,7 +73,7 @@ def test_neither_the_batch_nor_the_count_of_threads_changes_a_result():
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(threads)
-    assert "cup" in alone.text
+    assert "cup" in alone.scene and alone.weather == "rain"
 
 
 def test_the_methods_come_in_the_papers_order_in_feature_distance(captioner):

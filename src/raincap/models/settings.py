@@ -99,7 +99,7 @@ class ReaderSettings(Settings):
 
 
 class ConfidenceSettings(Settings):
-    """The weights of a logistic regression on `trust.signs`, for the chance that a caption is not wrong."""
+    """The weights of a logistic regression on `trust.signs`, which tells sound captions from wrong ones."""
 
     bias: float
     weights: dict[Literal["certainty", "reader", "agreement"], float]

@@ -1,4 +1,4 @@
-"""How far to trust a result: whether the frame has anything in it, and the chance that its caption is not wrong."""
+"""How far to trust a result: whether the frame has anything in it, and the signs that its caption is wrong."""
 
 import math
 

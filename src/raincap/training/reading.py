@@ -78,12 +78,15 @@ class ReaderStage(SplitStage):
 
     @torch.no_grad()
     def calibrate(self) -> None:
-        """Temperature scaling (Guo et al., 2017) on the held-out photos, for the weather and for each flag."""
+        """Temperature scaling (Guo et al., 2017) on the held-out photos, for the weather and each flag; then caution."""
         held_out = self._rows(slice(self.rest, None))
         self.trained.cpu().sharpness.fill_(1)
         weather, flags, _ = self.trained(held_out["looks"], held_out["features"])
         costs = torch.stack([self._surprises(by * weather, by * flags, held_out["truth"]) for by in _SHARPNESSES])
         self.trained.sharpness.copy_(_SHARPNESSES[costs.argmin(0)].where(costs.amax(0) > 0, 1))
+        bias, sharpness, night = self.trained.overall.bias, self.trained.sharpness, FLAGS.index("night")
+        bias[0] += self.schedule.caution.get("weather", 0) / sharpness[0]
+        bias[1 + len(WEATHERS) + night] -= self.schedule.caution.get("night", 0) / sharpness[1 + night]
 
     def _rows(self, places: int | slice) -> Batch:
         features = self.features[self.feature_of[places]]

@@ -117,6 +117,8 @@ class ReaderSchedule(MixSchedule):
     look_penalty: NonNegativeFloat = 0.1
     penalty: NonNegativeFloat = 3e-3
     balance: float = Field(default=0.35, ge=0, le=1)  # A rare flag weighs its odds against, to this power.
+    # After calibration, the log-odds of any weather, and of night, are lowered by these, so that less is invented.
+    caution: dict[Literal["weather", "night"], NonNegativeFloat] = Field(default_factory=dict)
 
 
 class StyleSchedule(MixSchedule):

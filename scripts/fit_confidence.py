@@ -1,0 +1,50 @@
+"""Fits a recipe's [confidence] to judged captions, and says what its warning catches in each split.
+
+    python scripts/fit_confidence.py data/judged.jsonl
+
+Each row has a `split`, a `verdict` (good, edit or wrong) and the caption's `signs`, from `raincap.models.trust`.
+Only the validation rows are fitted. The wrong captions weigh as much as the rest together, so that 0.5 is even odds.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.special import expit, log_expit
+
+from raincap.media.results import LOW_CONFIDENCE
+
+PENALTY = 0.002  # on the squared weights
+
+
+def fit(signs: np.ndarray, wrong: np.ndarray) -> np.ndarray:
+    """The bias, and then the weights. None is negative, as each sign is better the higher it is."""
+
+    def cost(values: np.ndarray) -> float:
+        logits = values[0] + signs @ values[1:]
+        return (
+            PENALTY * values[1:] @ values[1:]
+            - (log_expit(-logits[wrong]).mean() + log_expit(logits[~wrong]).mean()) / 2
+        )
+
+    return minimize(cost, np.zeros(1 + signs.shape[1]), bounds=[(None, None)] + [(0, None)] * signs.shape[1]).x
+
+
+def main() -> None:
+    rows = [json.loads(line) for line in Path(sys.argv[1]).read_text(encoding="utf-8").splitlines()]
+    names = list(rows[0]["signs"])
+    signs = np.array([[row["signs"][name] for name in names] for row in rows])
+    splits, verdicts = (np.array([row[key] for row in rows]) for key in ("split", "verdict"))
+    bias, *weights = fit(signs[splits == "validation"], verdicts[splits == "validation"] == "wrong").round(2)
+    print(f"[confidence]\nbias = {bias}\nweights = {{ {', '.join(map('{} = {}'.format, names, weights))} }}")
+    warned = expit(bias + signs @ weights) < LOW_CONFIDENCE
+    for split in np.unique(splits):
+        for verdict in ("wrong", "edit", "good"):
+            chosen = (splits == split) & (verdicts == verdict)
+            print(f"# {split}, {verdict}: warns of {warned[chosen].sum()} of {chosen.sum()}")
+
+
+if __name__ == "__main__":
+    main()
