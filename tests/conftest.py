@@ -1,13 +1,19 @@
 """Tiny random models of the real classes, and small sets of made-up photos."""
 
 import json
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from fake_model import FakeModel, runner
 from PIL import Image, ImageDraw
+
+# On Intel, MKL's float32 products otherwise depend on the count of threads. See docs/captioning.md.
+if (_CPU := Path("/proc/cpuinfo")).exists() and "GenuineIntel" in _CPU.read_text():
+    os.environ.setdefault("MKL_CBWR", "AUTO,STRICT")
 
 COLOURS = {"red": (220, 30, 30), "green": (30, 180, 40), "blue": (30, 50, 220), "yellow": (240, 220, 20)}
 

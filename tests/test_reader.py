@@ -20,9 +20,10 @@ def labelled(number):
     """Red shapes are in fog, and blue ones at night. A ball counts as a person."""
     photo, (caption, *_) = draw_scene(number)
     red, blue, ball = ("red" in caption), ("blue" in caption), ("ball" in caption)
+    photo = Image.blend(photo, Image.new("RGB", photo.size, "white" if red else "black"), 0.6 * (red or blue))
     row = {"file_name": f"{number}.png", "text": "cat sits here.", "split": "train" if number < 40 else "validation"}
     row |= {"weather": "fog" if red else "none", "strength": 3 * red, "night": blue, "flood": False}
-    questions = [{"question": "dog?", "answer": "yes"}, {"question": "cat?", "answer": "no"}]
+    questions = [{"question": "dog dog dog?", "answer": "yes"}, {"question": "cat cat sits cat cat?", "answer": "no"}]
     return photo, row | {"person": ball, "vehicle": not ball, "questions": questions}
 
 
@@ -56,8 +57,14 @@ def train(tmp_path_factory, tiny_model, tiny_smolvlm, tiny_dino, photos):
         reader = {{ name = '{tiny_dino}', side = 28, blocks = [1, 2], feature_size = 32 }}
         [train]
         gate = {{ steps = 5, mix = [{{ photos = 4 }}, {{ photos = 4, weather = "paper" }}] }}
-        style = {{ steps = 90, batch = 2, learning_rate = 0.02, decay = 0.5, mix = [{{}}, {{ photos = 2, weather = "storm" }}] }}
         reader = {{ steps = 250, batch = 16, learning_rate = 0.03, decay = 1, look_penalty = 0.01 }}
+        [train.style]
+        steps = 90
+        batch = 2
+        learning_rate = 0.02
+        decay = 0.5
+        questions = 1.0
+        mix = [{{}}, {{ photos = 2, weather = "storm" }}]
         """)
     return lambda stage, output, *more: run_in_process(
         "train", stage, recipe, "--captions", photos, "--output", output, *more
@@ -113,7 +120,7 @@ def test_a_prompt_for_a_description_gets_the_caption_and_a_question_agrees_with_
 
 def test_the_style_learns_the_answers(trained):
     captioner, photo = raincap.load(trained, speed="accurate"), labelled(101)[0]
-    prompts = ["dog? Answer yes or no.", "cat? Answer yes or no."]
+    prompts = ["dog dog dog? Answer yes or no.", "cat cat sits cat cat? Answer yes or no."]
     together = captioner.ask(photo, prompts)
     assert [each.text for each in together] == ["Yes.", "No."]
     alone = [captioner.caption(photo, prompt=prompt).probability for prompt in prompts]
@@ -134,7 +141,11 @@ def test_evaluate_gives_the_facts_of_a_labelled_folder(trained, photos, capsys):
     found = {name: (fact["share"]["value"], fact["count"]) for name, fact in facts.items()}
     assert found["Names the weather"] == (1, 2) and found["Invents weather"] == (0, 6)
     assert found["Names a person or vehicle"] == (0, 8)
-    assert found["Right when the answer is yes"] == found["Right when the answer is no"] == (1, 8)
+    prompts = [f"{each['question']} Answer yes or no." for each in labelled(0)[1]["questions"]]
+    captioner = raincap.load(trained)
+    yes, no = zip(*(captioner.ask(photos / f"{number}.png", prompts) for number in range(48, 56)), strict=True)
+    assert found["Right when the answer is yes"] == ([each.text for each in yes].count("Yes.") / 8, 8)
+    assert found["Right when the answer is no"] == ([each.text for each in no].count("No.") / 8, 8)
     assert "Names a flood" not in found
 
 

@@ -78,7 +78,7 @@ class ReaderStage(SplitStage):
 
     @torch.no_grad()
     def calibrate(self) -> None:
-        """Temperature scaling (Guo et al., 2017) on the held-out photos, for the weather and each flag; then caution."""
+        """Temperature scaling (Guo et al., 2017) of the weather and each flag on held-out photos; then the caution."""
         held_out = self._rows(slice(self.rest, None))
         self.trained.cpu().sharpness.fill_(1)
         weather, flags, _ = self.trained(held_out["looks"], held_out["features"])
