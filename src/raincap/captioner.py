@@ -19,7 +19,7 @@ from raincap.models.backbone import load_backbone
 from raincap.models.encoders import Encoder, Prepared, available_methods
 from raincap.models.folder import ModelFolder
 from raincap.models.pixels import find_device
-from raincap.models.reader import load_reader
+from raincap.models.reader import Glance, Reader, load_reader
 from raincap.models.sentences import Request, Sentence, first_sentence
 from raincap.speeds import SPEEDS, Speed
 from raincap.wording import compose
@@ -62,6 +62,9 @@ class Caption:
 
 class Captioner:
     """Says what is in photos. Get one from `raincap.load`, and use it from one thread at a time."""
+
+    glance: Glance | None
+    reader: Reader | None
 
     def __init__(self, folder: ModelFolder, device: torch.device, speed: Speed = "balanced") -> None:
         self.folder, self.device, self.speed = folder, device, speed
