@@ -26,7 +26,7 @@ class Shards:
     shard = 128  # photos
 
     def __init__(self, folder: Path, identity: str, photos: Sequence[Path]) -> None:
-        self.identity, self.photos = identity, photos
+        self.photos = photos
         self.groups = [photos[start : start + self.shard] for start in range(0, len(photos), self.shard)]
         self.files = [folder / f"{_name(identity, group)}.safetensors" for group in self.groups]
 

@@ -4,17 +4,17 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from raincap.datasets.pairs import pair_of
 from raincap.media.images import load_image, to_float
 from raincap.models.backbone import Backbone, Prediction, View
 from raincap.models.encoders import NewEncoder
 from raincap.models.pixels import enlarge, to_square
-from raincap.training.losses import agreement_loss, answer_loss, direction_loss, feature_loss, restoration_losses
+from raincap.training.losses import agreement_loss, direction_loss, feature_loss, restoration_losses
 from raincap.training.recipe import JointSchedule
 from raincap.training.sightings import Sighting, Sightings
 from raincap.training.stage import Batch, Losses, Progress, SplitStage
+from raincap.training.styling import word_losses
 from raincap.weather.presets import Preset, find_preset
 
 
@@ -68,13 +68,9 @@ class JointStage(SplitStage):
         return self._words(self.backbone.encode(to_square(photo, side).to(device), source, view), sighting)[0]
 
     def _words(self, features: Tensor, sighting: Sighting) -> tuple[Losses, Prediction]:
-        asked = sighting.labels.questions if self.backbone.settings.answers else ()
-        style = self.trained.get_submodule("style")
-        said = self.backbone.predict(features[0], sighting.captions, style, [each.question for each in asked])
-        captions = F.cross_entropy(said.logits, said.tokens)
-        answers = answer_loss(said.answers, [each.answer for each in asked])
-        total = self.schedule.captions * captions + self.schedule.questions * answers
-        return {"loss": total, "captions": captions, "answers": answers}, said
+        terms, said = word_losses(self.backbone, self.trained.get_submodule("style"), features[0], sighting)
+        total = self.schedule.captions * terms["captions"] + self.schedule.questions * terms["answers"]
+        return {"loss": total, **terms}, said
 
     def _in_added_weather(
         self, photo: Image.Image, sighting: Sighting, weather: Preset, rng: np.random.Generator, device: torch.device

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from raincap.datasets.captions import CaptionedImage
 from raincap.datasets.labels import read_labels
-from raincap.models.backbone import Backbone, load_backbone
+from raincap.models.backbone import Backbone, Prediction, load_backbone
 from raincap.models.encoders import Encoder, Prepared, require_method
 from raincap.models.folder import ModelFolder
 from raincap.models.pixels import to_square
@@ -80,10 +80,17 @@ class StyleStage(SplitStage):
         return {name: torch.stack([losses[name] for losses in each]).mean() for name in each[0]}
 
     def _losses(self, features: Tensor, sighting: Sighting) -> Losses:
-        asked = sighting.labels.questions if self.backbone.settings.answers else ()
-        said = self.backbone.predict(features, sighting.captions, self.trained, [each.question for each in asked])
-        captions = F.cross_entropy(said.logits, said.tokens)
+        terms, _ = word_losses(self.backbone, self.trained, features, sighting)
         if not self.backbone.settings.answers:
-            return {"loss": captions}
-        answers = answer_loss(said.answers, [each.answer for each in asked])
-        return {"loss": captions + self.schedule.questions * answers, "captions": captions, "answers": answers}
+            return {"loss": terms["captions"]}
+        return {"loss": terms["captions"] + self.schedule.questions * terms["answers"], **terms}
+
+
+def word_losses(
+    backbone: Backbone, style: nn.Module, features: Tensor, sighting: Sighting
+) -> tuple[Losses, Prediction]:
+    """The cross-entropy of a photo's captions and of its answers, given its features [L, D], and what was predicted."""
+    asked = sighting.labels.questions if backbone.settings.answers else ()
+    said = backbone.predict(features, sighting.captions, style, [each.question for each in asked])
+    answers = answer_loss(said.answers, [each.answer for each in asked])
+    return {"captions": F.cross_entropy(said.logits, said.tokens), "answers": answers}, said
