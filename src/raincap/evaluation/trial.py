@@ -1,7 +1,6 @@
 """Captioning a set of photos with each method, clear and in rain."""
 
 from collections.abc import Callable, Mapping, Sequence
-from copy import copy
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from pathlib import Path
@@ -92,7 +91,6 @@ def run_trial(
     cache, trial = Cache(captioner.backbone, cache_folder, captioner.speed), Trial(scores_scenes=bool(add_rain))
     labels_of, rivals = dict(zip(items, read_labels(items), strict=True)), rivals or Rivals()
     encoders = {arm: captioner.encoder(arm.method) for arm in arms}
-    blind = {arm: _without_glance(encoder) for arm, encoder in encoders.items()}
     restored = {replace(arms[-1], method=name): files for name, files in rivals.restored.items()}
     rains: dict[Condition | None, AddRain] = {}
     if add_rain:
@@ -104,14 +102,14 @@ def run_trial(
 
     def encode(encoder: Encoder, photo: Image.Image, seen: _Encoded | None) -> _Encoded:
         """The weather reader looks at a photo as it came, so one look serves all the methods."""
-        prepared = encoder.prepare(photo)
+        prepared = encoder.prepare(photo, seen.photo.look if seen else None)
         look = (seen.photo if seen else prepared).look
         return _Encoded(cache.encode(encoder, prepared), replace(prepared, pixels=torch.empty(0), look=look))
 
     def encode_photo(photo: Image.Image, rain: bool, condition: Condition | None) -> dict[Arm, _Encoded]:
         first, *others = [arm for arm in arms if (arm.rain, arm.condition) == (rain, condition)]
         seen = encode(encoders[first], photo, None)
-        return {first: seen} | {arm: encode(blind[arm], photo, seen) for arm in others}
+        return {first: seen} | {arm: encode(encoders[arm], photo, seen) for arm in others}
 
     def encode_arms(item: CaptionedImage) -> dict[Arm, _Encoded]:
         rivals.require(item)
@@ -121,7 +119,7 @@ def run_trial(
             for condition, rain_on in rains.items():
                 encoded |= encode_photo(rainy := rain_on(photo, item.path), True, condition)
         for arm, files in restored.items():
-            encoded[arm] = encode(blind[REFERENCE], read(files[item.id]), encoded[arms[-1]])
+            encoded[arm] = encode(encoders[REFERENCE], read(files[item.id]), encoded[arms[-1]])
         if measure and rains:
             measure(item, photo, rainy)
         return encoded
@@ -145,12 +143,6 @@ def run_trial(
         for item in trial.items:
             trial.add(replace(arms[-1], method=name), results[item.id])
     return trial
-
-
-def _without_glance(encoder: Encoder) -> Encoder:
-    blind = copy(encoder)
-    blind.glance = None
-    return blind
 
 
 def _record(

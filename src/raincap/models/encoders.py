@@ -86,9 +86,12 @@ class Encoder:
 
     @torch.no_grad()
     @_one_thread()
-    def prepare(self, photo: Image.Image) -> Prepared:
+    def prepare(self, photo: Image.Image, look: Tensor | None = None) -> Prepared:
+        """`look` is the weather reader's look at the photo as it came, if that is known already."""
         prepared = self._restore(photo)
-        return replace(prepared, look=self.glance(photo)) if self.glance and not prepared.blank else prepared
+        if look is None and self.glance and not prepared.blank:
+            look = self.glance(photo)
+        return replace(prepared, look=look)
 
     def _restore(self, photo: Image.Image) -> Prepared:
         side = self.backbone.quick_size if self.source else self.backbone.input_size
