@@ -86,7 +86,7 @@ def prepare(options: argparse.Namespace, work: Path) -> tuple[Job, list[tuple[st
     from raincap import hub
     from raincap.datasets.captions import read_captions
     from raincap.media.files import find_images
-    from raincap.models.folder import ModelFolder
+    from raincap.model.folder import ModelFolder
 
     settings = ModelFolder.find(options.model).manifest.backbone
     if settings.kind != "smolvlm":

@@ -72,7 +72,7 @@ def run_stock(job: Job, tiled: bool, started: float) -> Result:
     from transformers import AutoModelForImageTextToText, AutoProcessor
     from transformers.utils import logging
 
-    from raincap.models.sentences import tidy
+    from raincap.model.sentences import tidy
 
     logging.set_verbosity_error()
     logging.disable_progress_bar()

@@ -33,7 +33,7 @@ def convert(backbone: Path, targets: list[Path], kind: str) -> None:
     import gguf
     import torch
 
-    from raincap.models.smolvlm.checkpoint import Checkpoint
+    from raincap.networks.smolvlm.checkpoint import Checkpoint
 
     checkpoint = Checkpoint(backbone, torch.device("cpu"))
     config = json.loads((backbone / "config.json").read_bytes())
@@ -107,7 +107,7 @@ def _describe_vision(out: Any, backbone: Path, sizes: Any, config: dict[str, Any
 
 
 def run(job: Job, server: str, models: list[Path], started: float) -> Result:
-    from raincap.models.sentences import tidy
+    from raincap.model.sentences import tidy
 
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -24,7 +24,7 @@ def heading(job: Job, weather: str) -> None:
 
 
 def comparison(results: dict[str, Result], references: Sequence[Sequence[str]], notes: Sequence[str]) -> None:
-    from raincap.evaluation.metrics import Scorer
+    from raincap.research.evaluation.metrics import Scorer
 
     def cell(value: float, baseline: float | None) -> str:
         return f"{value:.2f}" + (f" ({value / baseline:.2f}×)" if baseline else "")

@@ -16,10 +16,10 @@ from torch import nn
 from torch.nn import functional as F
 
 from raincap import captioner
-from raincap.models.encoders import Encoder
-from raincap.models.linear import Linear
-from raincap.models.smolvlm import backbone
-from raincap.models.smolvlm.language import Language
+from raincap.networks.encoders import Encoder
+from raincap.networks.linear import Linear
+from raincap.networks.smolvlm import backbone
+from raincap.networks.smolvlm.language import Language
 
 STAGES = {
     "reading": (captioner, "load_image"),

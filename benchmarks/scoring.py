@@ -22,7 +22,7 @@ from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
 
 from raincap.datasets import tokenizer
 from raincap.datasets.captions import read_captions
-from raincap.evaluation.metrics import BLEU_KEYS, Scorer
+from raincap.research.evaluation.metrics import BLEU_KEYS, Scorer
 
 SPEED_GOAL = 3
 TOLERANCE = 0.001

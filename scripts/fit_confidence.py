@@ -2,7 +2,7 @@
 
     python scripts/fit_confidence.py data/judged.jsonl
 
-Each row has a `split`, a `verdict` (good, edit or wrong) and the caption's `signs`, from `raincap.models.trust`.
+Each row has a `split`, a `verdict` (good, edit or wrong) and the caption's `signs`, from `raincap.model.confidence`.
 Only the validation rows are fitted. The wrong captions weigh as much as the rest together, so that 0.5 is even odds.
 """
 

@@ -12,18 +12,18 @@ from PIL import Image
 from tiny_captioners import save_captioner
 
 import raincap
-from raincap.adaptation import job
-from raincap.adaptation.pacing import choose_schedule
-from raincap.adaptation.real_weather import RealWeather, WithRealWeather
 from raincap.datasets.pairs import RainedOn
 from raincap.media.images import from_float, load_image, to_float
-from raincap.models.folder import Manifest, ModelFolder, StageRecord
-from raincap.models.pixels import to_tensor
-from raincap.models.pretrained.backbone import Pretrained
-from raincap.models.restorer import Restorer, build_restorer
-from raincap.training import loop
-from raincap.training.matching import MatchStage
-from raincap.training.recipe import RestorationWeights
+from raincap.model.folder import Manifest, ModelFolder, StageRecord
+from raincap.networks.pixels import to_tensor
+from raincap.networks.pretrained.backbone import Pretrained
+from raincap.networks.restorer import Restorer, build_restorer
+from raincap.research.adaptation import job
+from raincap.research.adaptation.pacing import choose_schedule
+from raincap.research.adaptation.real_weather import RealWeather, WithRealWeather
+from raincap.research.training import loop
+from raincap.research.training.matching import MatchStage
+from raincap.research.training.recipe import RestorationWeights
 from raincap.weather.presets import find_preset
 
 
@@ -36,7 +36,7 @@ def packaged(tmp_path_factory):
     torch.manual_seed(0)
     ModelFolder(folder / "default", manifest).save(build_restorer(manifest.restorer), "restorer", record, torch.float32)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("raincap.models.folder.PACKAGED", folder)
+        patch.setattr("raincap.model.folder.PACKAGED", folder)
         yield folder / "default"
 
 

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from raincap.models.attend_tell import AttendTell
-from raincap.models.attention_decoder import AttentionDecoder, context_vector, coverage_penalty
-from raincap.models.beam_search import beam_search
-from raincap.models.settings import AttendTellSettings
-from raincap.models.vocabulary import END, PAD, START, UNKNOWN, Vocabulary
+from raincap.model.settings import AttendTellSettings
+from raincap.networks.attend_tell import AttendTell
+from raincap.networks.attention_decoder import AttentionDecoder, context_vector, coverage_penalty
+from raincap.networks.beam_search import beam_search
+from raincap.networks.vocabulary import END, PAD, START, UNKNOWN, Vocabulary
 
 SMALL = {"kind": "attend-tell", "embedding": 8, "attention": 8, "hidden": 12}
 

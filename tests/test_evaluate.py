@@ -14,8 +14,8 @@ import raincap
 from raincap.captioner import Captioner
 from raincap.datasets.captions import read_captions
 from raincap.datasets.tokenizer import tokenize
-from raincap.models.encoders import Encoder
-from raincap.models.folder import ModelFolder
+from raincap.model.folder import ModelFolder
+from raincap.networks.encoders import Encoder
 from raincap.speeds import SPEEDS
 
 CPU = torch.device("cpu")

@@ -22,16 +22,16 @@ import raincap
 from raincap.captioner import Captioner
 from raincap.datasets.captions import CaptionedImage
 from raincap.datasets.tokenizer import tokenize
-from raincap.evaluation import fidelity, plot, tables
-from raincap.evaluation.results import Comparison, Fidelity
-from raincap.evaluation.rivals import read_rivals
-from raincap.evaluation.statistics import spearman_interval
 from raincap.facts import TAGS, Reading
-from raincap.models.backbone import Backbone
-from raincap.models.folder import ModelFolder
-from raincap.models.restorer import CascadeRestorer
-from raincap.models.sentences import Sentence
-from raincap.models.settings import SmolVLMSettings
+from raincap.model.folder import ModelFolder
+from raincap.model.sentences import Sentence
+from raincap.model.settings import SmolVLMSettings
+from raincap.networks.backbone import Backbone
+from raincap.networks.restorer import CascadeRestorer
+from raincap.research.evaluation import fidelity, plot, tables
+from raincap.research.evaluation.results import Comparison, Fidelity
+from raincap.research.evaluation.rivals import read_rivals
+from raincap.research.evaluation.statistics import spearman_interval
 
 COUNT = 12
 METHOD = ["--method", "derained"]

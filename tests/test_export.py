@@ -18,14 +18,14 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import raincap
 from raincap.errors import ModelError
-from raincap.exporting import equivalents, graphs, smolvlm
-from raincap.models.backbone import load_backbone
-from raincap.models.encoders import NewEncoder
-from raincap.models.folder import Manifest, ModelFolder, StageRecord
-from raincap.models.gate import Gate, clues_of
-from raincap.models.pixels import to_square, to_tensor, within
-from raincap.models.restorer import build_restorer
-from raincap.models.sentences import tidy
+from raincap.model.folder import Manifest, ModelFolder, StageRecord
+from raincap.model.sentences import tidy
+from raincap.networks.backbone import load_backbone
+from raincap.networks.encoders import MatchedEncoder
+from raincap.networks.gate import Gate, clues_of
+from raincap.networks.pixels import to_square, to_tensor, within
+from raincap.networks.restorer import build_restorer
+from raincap.research.exporting import equivalents, graphs, smolvlm
 
 onnxruntime.disable_telemetry_events()
 RESTORER = {"light": [4, 4], "transmission": [4, 4], "streaks": [4, 4]}
@@ -41,7 +41,7 @@ def shaken(module, spread):
 
 def with_match(folder):
     restorer, source = build_restorer(folder.manifest.restorer), load_backbone(folder).new_source()
-    return folder.save(NewEncoder(shaken(restorer, 0.05), shaken(source, 0.1)), "match", RECORD, torch.float32)
+    return folder.save(MatchedEncoder(shaken(restorer, 0.05), shaken(source, 0.1)), "match", RECORD, torch.float32)
 
 
 @pytest.fixture(scope="module")
@@ -231,8 +231,8 @@ def test_files_are_replaced_only_on_request_and_only_by_a_whole_export(model, tm
 
 
 def test_attend_and_tell_gets_only_the_onnx_files(tiny_resnet, tmp_path, capsys, no_onnx):
-    from raincap.models.attend_tell import AttendTell
-    from raincap.models.vocabulary import Vocabulary
+    from raincap.networks.attend_tell import AttendTell
+    from raincap.networks.vocabulary import Vocabulary
 
     backbone = {"kind": "attend-tell", "name": str(tiny_resnet), "embedding": 4, "attention": 4, "hidden": 4}
     folder = ModelFolder(tmp_path / "model", Manifest(backbone=backbone, restorer=RESTORER))

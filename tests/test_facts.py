@@ -10,11 +10,11 @@ from scipy.stats import bootstrap
 from raincap.datasets.captions import read_captions
 from raincap.datasets.labels import Labels, Question, read_labels
 from raincap.errors import DataError
-from raincap.evaluation.columns import text_table
-from raincap.evaluation.facts import UNLABELLED_CLAIMS, all_facts
-from raincap.evaluation.statistics import balanced_interval
-from raincap.evaluation.tables import facts_table
 from raincap.media.results import Result
+from raincap.research.evaluation.columns import text_table
+from raincap.research.evaluation.facts import UNLABELLED_CLAIMS, all_facts
+from raincap.research.evaluation.statistics import balanced_interval
+from raincap.research.evaluation.tables import facts_table
 
 YES, NO = Question(question="Is it wet?", answer=True), Question(question="Is there a dog, or two?", answer=False)
 ASKED = [{"question": YES.question, "answer": "yes"}, {"question": NO.question, "answer": "no"}]

@@ -14,8 +14,8 @@ from huggingface_hub import constants, snapshot_download
 import raincap
 from raincap import hub
 from raincap.errors import ModelError
-from raincap.models.settings import SmolVLMSettings
-from raincap.models.smolvlm import SmolVLM
+from raincap.model.settings import SmolVLMSettings
+from raincap.networks.smolvlm import SmolVLM
 
 PINNED, LATEST = "a" * 40, "b" * 40
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from raincap.models import processor
-from raincap.models.attention import attend_in_bfloat16
-from raincap.models.linear import Linear, quickest_type
+from raincap.networks import processor
+from raincap.networks.attention import attend_in_bfloat16
+from raincap.networks.linear import Linear, quickest_type
 
 QUICK = [quickest_type(torch.device("cpu")), torch.float16, torch.bfloat16]
 

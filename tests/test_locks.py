@@ -8,9 +8,9 @@ from fake_model import listing
 
 WORK = {  # The first thing that each command does with its output.
     "train": "raincap.cli.train._train_on_captions",
-    "reproduce": "raincap.training.runs.train_all",
-    "adapt": "raincap.adaptation.job.adapt",
-    "export": "raincap.exporting.bundle.export_model",
+    "reproduce": "raincap.research.training.runs.train_all",
+    "adapt": "raincap.research.adaptation.job.adapt",
+    "export": "raincap.research.exporting.bundle.export_model",
 }
 
 
@@ -57,7 +57,7 @@ def test_a_second_run(command, first, second, refused, tmp_path, monkeypatch, ca
 
 def test_two_stages_that_overlap_both_end_in_the_model(command, tiny_model, tmp_path, monkeypatch):
     from raincap.cli.training_options import _Display
-    from raincap.models.folder import ModelFolder
+    from raincap.model.folder import ModelFolder
 
     model = shutil.copytree(tiny_model, tmp_path / "run" / "model")
 

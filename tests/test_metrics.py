@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from raincap.errors import UsageError
-from raincap.evaluation import meteor
-from raincap.evaluation.metrics import BLEU_KEYS, Scorer, compare
+from raincap.research.evaluation import meteor
+from raincap.research.evaluation.metrics import BLEU_KEYS, Scorer, compare
 
 
 def random_set(seed, images=30):

@@ -14,11 +14,11 @@ from tiny_captioners import SIDES, save_captioner
 
 from raincap import hub
 from raincap.errors import ModelError, UsageError
-from raincap.models.backbone import View
-from raincap.models.identify import identify
-from raincap.models.pixels import to_tensor
-from raincap.models.pretrained.backbone import Pretrained
-from raincap.models.sentences import Request
+from raincap.model.sentences import Request
+from raincap.networks.backbone import View
+from raincap.networks.identify import identify
+from raincap.networks.pixels import to_tensor
+from raincap.networks.pretrained.backbone import Pretrained
 
 
 @pytest.fixture(scope="module")

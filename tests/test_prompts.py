@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from raincap.models.sentences import Request
+from raincap.model.sentences import Request
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from transformers import Dinov2Config, Dinov2Model
 
 import raincap
 from raincap.facts import TAGS, WEATHERS
-from raincap.models.dino import Dino
-from raincap.models.folder import ModelFolder
+from raincap.model.folder import ModelFolder
+from raincap.networks.dino import Dino
 
 
 def labelled(number):

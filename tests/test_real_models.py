@@ -16,7 +16,7 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import raincap
-from raincap.models.folder import PACKAGED
+from raincap.model.folder import PACKAGED
 
 ROOT = Path(__file__).parent.parent
 EXAMPLE = ROOT / "examples" / "rain.png"

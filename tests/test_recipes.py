@@ -3,9 +3,9 @@ import pytest
 from raincap.datasets.captions import CaptionedImage
 from raincap.datasets.splits import split_set
 from raincap.errors import DataError, UsageError
-from raincap.models.folder import ModelFolder
-from raincap.models.settings import ModelSettings
-from raincap.training.recipe import PACKAGED, RestorationWeights, read_recipe
+from raincap.model.folder import ModelFolder
+from raincap.model.settings import ModelSettings
+from raincap.research.training.recipe import PACKAGED, RestorationWeights, read_recipe
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,10 @@ import torch
 from scipy.ndimage import uniform_filter
 from skimage.metrics import structural_similarity
 
-from raincap.models.filters import guided_filter, normalise_contrast, split_layers
-from raincap.models.restorer import Estimate, Window, build_restorer
-from raincap.models.settings import RestorerSettings
-from raincap.training.losses import feature_loss, layer_loss, structure_loss
+from raincap.model.settings import RestorerSettings
+from raincap.networks.filters import guided_filter, normalise_contrast, split_layers
+from raincap.networks.restorer import Estimate, Window, build_restorer
+from raincap.research.training.losses import feature_loss, layer_loss, structure_loss
 
 
 def noise(*shape, seed=0):

@@ -17,8 +17,8 @@ from test_server_openai import image, text, user
 
 from raincap.errors import UsageError
 from raincap.media.results import Result
-from raincap.models.prompts import tag_asked_for
-from raincap.models.sentences import Request
+from raincap.model.prompts import tag_asked_for
+from raincap.model.sentences import Request
 from raincap.server import frames
 from raincap.server.structured import Form
 

@@ -8,12 +8,12 @@ import torch
 from transformers import AutoTokenizer, Idefics3ForConditionalGeneration
 
 from raincap.errors import DataError, ModelError
-from raincap.models.backbone import View
-from raincap.models.merging import merge
-from raincap.models.sentences import Request
-from raincap.models.settings import SmolVLMSettings
-from raincap.models.smolvlm import SmolVLM, tidy
-from raincap.models.smolvlm.search import Limits
+from raincap.model.sentences import Request
+from raincap.model.settings import SmolVLMSettings
+from raincap.networks.backbone import View
+from raincap.networks.merging import merge
+from raincap.networks.smolvlm import SmolVLM, tidy
+from raincap.networks.smolvlm.search import Limits
 
 
 @pytest.fixture(scope="module")

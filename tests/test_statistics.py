@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from raincap.evaluation.statistics import Estimate, mean_interval, paired_test, ratio_interval, won_back
+from raincap.research.evaluation.statistics import Estimate, mean_interval, paired_test, ratio_interval, won_back
 
 
 def test_mean_interval_is_near_the_normal_one():

@@ -14,19 +14,19 @@ from conftest import run_in_process
 from safetensors.torch import load_file
 
 from raincap.datasets.pairs import RainedOn
-from raincap.models.backbone import load_backbone
-from raincap.models.encoders import NewEncoder
-from raincap.models.folder import ModelFolder
-from raincap.models.restorer import build_restorer
-from raincap.training.batches import TrainingBatches
-from raincap.training.captioning import DecoderStage
-from raincap.training.checkpoint import checkpoint_file, read_state
-from raincap.training.loop import rate_factor
-from raincap.training.matching import MatchStage
-from raincap.training.muon import orthogonalise
-from raincap.training.recipe import Schedule, read_recipe
-from raincap.training.restoring import RestorerStage
-from raincap.training.stage import Progress
+from raincap.model.folder import ModelFolder
+from raincap.networks.backbone import load_backbone
+from raincap.networks.encoders import MatchedEncoder
+from raincap.networks.restorer import build_restorer
+from raincap.research.training.batches import TrainingBatches
+from raincap.research.training.captioning import DecoderStage
+from raincap.research.training.checkpoint import checkpoint_file, read_state
+from raincap.research.training.loop import rate_factor
+from raincap.research.training.matching import MatchStage
+from raincap.research.training.muon import orthogonalise
+from raincap.research.training.recipe import Schedule, read_recipe
+from raincap.research.training.restoring import RestorerStage
+from raincap.research.training.stage import Progress
 from raincap.weather.presets import paper
 
 
@@ -126,7 +126,7 @@ def test_matching_trains_restorer_and_source_together_and_nothing_else(tiny_mode
     folder.load_into(restorer, "restorer")
     pairs = RainedOn(sorted((scenes / "images").iterdir()), paper)
     stage = MatchStage(
-        NewEncoder(restorer, backbone.new_source()), backbone, pairs, read_recipe(tiny_recipe).train.match
+        MatchedEncoder(restorer, backbone.new_source()), backbone, pairs, read_recipe(tiny_recipe).train.match
     )
     stage.train()(TrainingBatches(stage, 0, 0, 1)[0], Progress(5, 0))["features"].backward()
     for part in (restorer.light, restorer.transmission, restorer.streaks, stage.trained.source):

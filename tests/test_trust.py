@@ -9,7 +9,7 @@ from PIL import Image
 from skimage import data
 
 import raincap
-from raincap.models.trust import NOTHING_TO_SEE, is_blank
+from raincap.model.confidence import NOTHING_TO_SEE, is_blank
 
 
 def noise(mean, deviation, shape=(240, 320, 3)):

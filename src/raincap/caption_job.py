@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import raincap
 from raincap.errors import ImageError
-from raincap.models.sentences import Request
+from raincap.model.sentences import Request
 
 if TYPE_CHECKING:
     from raincap.captioner import Caption, Captioner

@@ -14,13 +14,13 @@ from torch import Tensor
 
 from raincap.errors import ImageError, UsageError, enough_memory
 from raincap.media.images import ImageSource, describe, load_image
-from raincap.models import trust
-from raincap.models.backbone import load_backbone
-from raincap.models.encoders import Encoder, Prepared, available_methods
-from raincap.models.folder import ModelFolder
-from raincap.models.pixels import find_device
-from raincap.models.reader import Glance, Reader, load_reader
-from raincap.models.sentences import Request, Sentence, first_sentence
+from raincap.model import confidence as trust
+from raincap.model.folder import ModelFolder
+from raincap.model.sentences import Request, Sentence, first_sentence
+from raincap.networks.backbone import load_backbone
+from raincap.networks.encoders import Encoder, Prepared, available_methods
+from raincap.networks.pixels import find_device
+from raincap.networks.reader import Glance, Reader, load_reader
 from raincap.speeds import SPEEDS, Speed
 from raincap.wording import compose
 

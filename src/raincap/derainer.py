@@ -12,11 +12,11 @@ from torch import Tensor
 
 from raincap.errors import UsageError
 from raincap.media.images import ImageSource, from_float, load_image
-from raincap.models.finishing import gently
-from raincap.models.folder import ModelFolder
-from raincap.models.gate import load_gate
-from raincap.models.pixels import find_device, pooling_device, shrink
-from raincap.models.restorer import Estimate, build_restorer
+from raincap.model.folder import ModelFolder
+from raincap.networks.finishing import gently
+from raincap.networks.gate import load_gate
+from raincap.networks.pixels import find_device, pooling_device, shrink
+from raincap.networks.restorer import Estimate, build_restorer
 
 _WORKING_AREA = 800 * 600  # Streaks grow with the photo, and the restorer knows them up to about this size.
 _WORKING_SIDE = 4096

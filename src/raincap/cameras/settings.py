@@ -12,7 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from raincap.errors import UsageError
 from raincap.facts import TAGS, THRESHOLD
-from raincap.models.sentences import Request
+from raincap.model.sentences import Request
 from raincap.speeds import Speed
 from raincap.video.sampling import check_interval
 from raincap.video.scenes import ChangeDetector

@@ -60,7 +60,7 @@ def adapt(
     found_rainy = _sample(rainy, "--rainy", images, _MOST_RAINY, seed) if rainy else []
     _check_output(model, output, overwrite)
     import_extra("accelerate", "train", "Adapting")
-    from raincap.adaptation import folders, job
+    from raincap.research.adaptation import folders, job
 
     with shared.locked_model(output):
         fetching = time.monotonic()
@@ -87,9 +87,9 @@ def _sample(folder: Path, option: str, skip: Path | None, limit: int, seed: int)
 
 
 def _check_output(model: str, output: Path, overwrite: bool) -> None:
-    from raincap.adaptation.report import FILES
-    from raincap.models.folder import MANIFEST, PACKAGED
-    from raincap.training.checkpoint import checkpoint_file
+    from raincap.model.folder import MANIFEST, PACKAGED
+    from raincap.research.adaptation.report import FILES
+    from raincap.research.training.checkpoint import checkpoint_file
 
     if output.resolve() in (Path(model).resolve(), (PACKAGED / model).resolve()):
         raise UsageError(f"{output} is the model to start from; choose another --output")

@@ -10,15 +10,15 @@ import typer
 import raincap
 from raincap.cli import common
 from raincap.errors import DataError, UsageError
-from raincap.evaluation.columns import TableFormat
 from raincap.media.results import report
+from raincap.research.evaluation.columns import TableFormat
 from raincap.storage import write_atomically
 
 if TYPE_CHECKING:
     from raincap.datasets.captions import CaptionedImage
-    from raincap.evaluation.conditions import Condition
-    from raincap.evaluation.results import Comparison
-    from raincap.evaluation.rivals import Rivals
+    from raincap.research.evaluation.conditions import Condition
+    from raincap.research.evaluation.results import Comparison
+    from raincap.research.evaluation.rivals import Rivals
 
 
 def evaluate(
@@ -84,9 +84,9 @@ def evaluate(
     from raincap.datasets.caption_layouts import caption_files_under
     from raincap.datasets.captions import CaptionedImage
     from raincap.datasets.stored_pairs import find_twins
-    from raincap.evaluation.conditions import plan_conditions, rain_makers
-    from raincap.evaluation.groups import check_fields
-    from raincap.evaluation.rivals import read_rivals
+    from raincap.research.evaluation.conditions import plan_conditions, rain_makers
+    from raincap.research.evaluation.groups import check_fields
+    from raincap.research.evaluation.rivals import read_rivals
     from raincap.weather.depth_sources import open_depth
 
     weather = [weather] if isinstance(weather, str) else weather
@@ -109,10 +109,10 @@ def evaluate(
     _check_outputs(output, plot, [captions, *photos, *rivals.files], overwrite)
     rains = rain_makers(conditions, seed, open_depth(depth))
 
-    from raincap.evaluation.comparison import compare_methods
-    from raincap.evaluation.restorations import open_meter
-    from raincap.evaluation.trial import plan_arms, run_trial
-    from raincap.evaluation.twins import compare_on_twins
+    from raincap.research.evaluation.comparison import compare_methods
+    from raincap.research.evaluation.restorations import open_meter
+    from raincap.research.evaluation.trial import plan_arms, run_trial
+    from raincap.research.evaluation.twins import compare_on_twins
 
     captioner = raincap.load(model, device=device, speed=speed.value)
     methods = methods or [method for method in ("derained", "matched") if method in captioner.methods]
@@ -163,7 +163,7 @@ def _check_rivals(rivals: "Rivals", items: Sequence["CaptionedImage"]) -> None:
 
 
 def _check_outputs(output: Path | None, plot: Path | None, inputs: Sequence[Path], overwrite: bool) -> None:
-    from raincap.evaluation.plot import check_plot
+    from raincap.research.evaluation.plot import check_plot
 
     if plot:
         check_plot(plot)
@@ -183,8 +183,8 @@ def _weather_settings(conditions: Sequence["Condition"], seed: int, depth: str) 
 
 
 def _write(comparison: "Comparison", format: TableFormat, output: Path | None, plot: Path | None) -> None:
-    from raincap.evaluation import tables
-    from raincap.evaluation.plot import write_plot
+    from raincap.research.evaluation import tables
+    from raincap.research.evaluation.plot import write_plot
 
     text = tables.as_document(comparison, format)
     if output:

@@ -22,7 +22,7 @@ def export(
         if not overwrite and any(entry.name != FOLDER_LOCK for entry in output.iterdir()):
             raise UsageError(f"{output} is not empty; pass --overwrite or choose another --output")
 
-        from raincap.exporting.bundle import export_model
+        from raincap.research.exporting.bundle import export_model
 
         for path in export_model(model, output, report):
             print(path)

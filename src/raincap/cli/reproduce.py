@@ -27,10 +27,10 @@ def reproduce(
     cache: Annotated[bool, typer.Option(help="Keep the test's features on disk, so that it resumes too.")] = True,
 ) -> None:
     """Train every stage of the paper, then write its Table I and a report. Run it again to resume."""
-    from raincap.evaluation.tables import as_text
-    from raincap.reproduction import pipeline
-    from raincap.training.recipe import read_recipe
-    from raincap.training.runs import check_recipe, train_all
+    from raincap.research.evaluation.tables import as_text
+    from raincap.research.reproduction import pipeline
+    from raincap.research.training.recipe import read_recipe
+    from raincap.research.training.runs import check_recipe, train_all
 
     plan = read_recipe(recipe, changes or (), steps)
     check_recipe(plan)

@@ -13,14 +13,14 @@ import typer
 
 from raincap.cli import common
 from raincap.errors import DataError
-from raincap.evaluation.columns import Table, TableFormat, document, without_empty_columns
 from raincap.media.results import one_line, report
+from raincap.research.evaluation.columns import Table, TableFormat, document, without_empty_columns
 
 if TYPE_CHECKING:
     from raincap.datasets.captions import CaptionedImage
-    from raincap.evaluation.metrics import Scores
-    from raincap.evaluation.predictions import Matching
-    from raincap.evaluation.results import Fact
+    from raincap.research.evaluation.metrics import Scores
+    from raincap.research.evaluation.predictions import Matching
+    from raincap.research.evaluation.results import Fact
 
 _PROBLEMS = {
     "missing": "missing (no result, so left out)",
@@ -67,9 +67,9 @@ def score(
 ) -> None:
     """Score captions against references: BLEU, METEOR, ROUGE-L and CIDEr-D."""
     from raincap.datasets.labels import read_labels
-    from raincap.evaluation.facts import all_facts
-    from raincap.evaluation.metrics import Scorer, compare
-    from raincap.evaluation.predictions import match_predictions, results_in
+    from raincap.research.evaluation.facts import all_facts
+    from raincap.research.evaluation.metrics import Scorer, compare
+    from raincap.research.evaluation.predictions import match_predictions, results_in
 
     items = _read_references(references, split)
     files = [results, *([against] if isinstance(against, Path) else against or [])]
@@ -144,7 +144,7 @@ def _fields(system: _System) -> dict[str, Any]:
 
 
 def _as_tables(systems: list[_System], format: TableFormat) -> str:
-    from raincap.evaluation.tables import facts_table
+    from raincap.research.evaluation.tables import facts_table
 
     scores = _by_metric(systems) if format == TableFormat.TEXT else _by_system(systems)
     facts, first = facts_table([(each.name, each.facts) for each in systems]), systems[0].scores
@@ -166,7 +166,7 @@ def _by_metric(systems: list[_System]) -> Table:
 
 def _by_system(systems: list[_System]) -> Table:
     """As papers lay it out."""
-    from raincap.evaluation.tables import metric_table
+    from raincap.research.evaluation.tables import metric_table
 
     header, *rows = metric_table([(s.scores.values, s.scores.intervals) for s in systems], systems[0].scores.variants)
     rows = [[each.name, *row, _p_value(each, "CIDEr")] for each, row in zip(systems, rows, strict=True)]

@@ -13,8 +13,8 @@ from raincap.errors import UsageError
 from raincap.media.files import find_images
 
 if TYPE_CHECKING:
-    from raincap.training.loop import RunOptions
-    from raincap.training.recipe import Recipe
+    from raincap.research.training.loop import RunOptions
+    from raincap.research.training.recipe import Recipe
 
 
 class StageChoice(StrEnum):
@@ -62,7 +62,7 @@ def train(
     restart: Annotated[bool, typer.Option("--restart", help="Discard this stage and train it anew.")] = False,
 ) -> None:
     """Train one stage of a model, or all of them. Run the same command again to resume it."""
-    from raincap.training.recipe import read_recipe
+    from raincap.research.training.recipe import read_recipe
 
     if stage not in _FROM_PAIRS and (pairs or not captions):
         raise UsageError(f"The {stage.value} stage learns from captions. Give --captions, and no --pairs.")
@@ -88,7 +88,7 @@ def _train_on_captions(
 ) -> tuple[bool, int, int]:
     """Whether it finished, the photos that were unreadable, and the photos in all."""
     from raincap.datasets.splits import Splits
-    from raincap.training.runs import train_all, train_stage
+    from raincap.research.training.runs import train_all, train_stage
 
     splits, failed = Splits([], [], []), 0
     for source in sets:
@@ -103,7 +103,7 @@ def _train_on_pairs(
 ) -> tuple[bool, int, int]:
     from raincap.datasets.pairs import Pairs, RainedOn
     from raincap.datasets.stored_pairs import open_pairs
-    from raincap.training.runs import FROM_PAIRS
+    from raincap.research.training.runs import FROM_PAIRS
     from raincap.weather.presets import find_preset
 
     pairs: Pairs

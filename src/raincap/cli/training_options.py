@@ -19,9 +19,9 @@ from raincap.media.results import report
 
 if TYPE_CHECKING:
     from raincap.datasets.splits import Splits
-    from raincap.training.checkpoint import RunState
-    from raincap.training.loop import RunOptions
-    from raincap.training.recipe import Recipe
+    from raincap.research.training.checkpoint import RunState
+    from raincap.research.training.loop import RunOptions
+    from raincap.research.training.recipe import Recipe
 
 _RECIPES = ", ".join(sorted(file.stem for file in Path(__file__).parents[1].glob("recipes/*.toml")))
 
@@ -49,7 +49,7 @@ def say(message: object) -> None:
 
 def locked_model(folder: Path, stage: str = "all") -> AbstractContextManager[None]:
     """Refuse a second run that would write the same weights. The first of several processes holds it for them all."""
-    from raincap.models.folder import StageName
+    from raincap.model.folder import StageName
 
     written = {"all": get_args(StageName), "joint": ("match", "style")}.get(stage, (stage,))
     return locked_folder(folder, written) if is_first_process() else nullcontext()
@@ -89,7 +89,7 @@ def readable_splits(source: Path, images: Path | None, recipe: "Recipe", *, with
 def run_options(
     minutes: float | None, workers: int, checkpoint_seconds: float = 60, restart: bool = False
 ) -> Iterator["RunOptions"]:
-    from raincap.training.loop import RunOptions
+    from raincap.research.training.loop import RunOptions
 
     display = _Display()
     try:

@@ -12,7 +12,7 @@ from raincap.errors import ImageError
 from raincap.facts import WEATHERS, named_in
 from raincap.media.images import load_image
 from raincap.media.results import Result
-from raincap.models.trust import is_blank
+from raincap.model.confidence import is_blank
 
 MOST_CHOSEN = 3
 MOST_COMPARED = 24

@@ -16,7 +16,7 @@ from PIL import Image
 from raincap.errors import ImageError, UsageError
 from raincap.media.images import load_image
 from raincap.media.results import Result
-from raincap.models import sentences
+from raincap.model import sentences
 from raincap.server import frames
 from raincap.server.metrics import Metrics
 from raincap.server.settings import Settings

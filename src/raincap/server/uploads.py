@@ -6,7 +6,7 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from raincap.errors import UsageError
-from raincap.models import sentences
+from raincap.model import sentences
 from raincap.server.problems import DOCUMENTED
 from raincap.server.rain import add_rain_by_strength
 from raincap.server.service import Photo, Served

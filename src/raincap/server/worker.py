@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from raincap.errors import UsageError
-from raincap.models.sentences import Request
+from raincap.model.sentences import Request
 from raincap.server.metrics import Metrics
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoImageProcessor, AutoModelForDepthEstima
 
 from raincap import hub
 from raincap.errors import ImageError, ModelError
-from raincap.models.pixels import find_device
+from raincap.networks.pixels import find_device
 from raincap.weather.depth_sources import RECOMMENDED_MODEL, from_inverse
 from raincap.weather.equation import Pixels
 

@@ -1,0 +1,1 @@
+"""What every engine shares: the model folder, prompts, decoding, the weather reading and confidence."""

@@ -1,0 +1,154 @@
+"""A model is a folder: `raincap.json`, and one safetensors file for each stage that has been trained."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import safetensors.torch
+import torch
+from pydantic import Field, ValidationError
+from safetensors import SafetensorError
+from torch import nn
+
+from raincap.errors import ModelError
+from raincap.model import local
+from raincap.model.settings import ModelSettings, Settings, explain
+from raincap.storage import write_atomically
+
+FORMAT_VERSION = 1
+MANIFEST = "raincap.json"
+PACKAGED = Path(__file__).parent.parent / "weights"
+
+StageName = Literal["target", "restorer", "source", "match", "gate", "style", "reader"]
+
+# The sections of the manifest that name the pretrained models on which a stage's weights rest.
+_RESTS_ON: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("target", "source", "match", "style"), ("backbone",)),
+    "reader": ("backbone", "reader"),
+}
+
+
+class StageRecord(Settings):
+    """How one weights file was made."""
+
+    steps: int
+    photos: int
+    recipe: dict[str, Any]
+    validation: dict[str, float]
+    # The digest of each pretrained model that is a folder, and so has no commit.
+    rests_on: dict[Literal["backbone", "reader"], str] = Field(default_factory=dict)
+
+
+class Manifest(ModelSettings):
+    format_version: int = FORMAT_VERSION
+    stages: dict[StageName, StageRecord] = Field(default_factory=dict)
+    vocabulary: tuple[str, ...] = ()  # of a decoder that was trained here
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    path: Path
+    manifest: Manifest
+
+    @classmethod
+    def find(cls, model: str | Path) -> "ModelFolder":
+        """Open the packaged model of that name, or else the folder at that path."""
+        packaged = sorted(entry.parent.name for entry in PACKAGED.glob(f"*/{MANIFEST}"))
+        if model in packaged:
+            return cls.open(PACKAGED / model)
+        if not Path(model).is_dir():
+            raise ModelError(f"{model}: no such model. Give a model folder, or one of: {', '.join(packaged)}.")
+        return cls.open(Path(model))
+
+    @classmethod
+    def open(cls, path: Path) -> "ModelFolder":
+        file = path / MANIFEST
+        try:
+            fields = json.loads(file.read_bytes())
+            version = fields["format_version"]
+            if version > FORMAT_VERSION:
+                raise ModelError(f"{file}: format version {version} is newer than this raincap. Upgrade raincap.")
+            return cls(path, _following_moves(Manifest.model_validate(fields), path))
+        except FileNotFoundError:
+            raise ModelError(f"{path}: not a model folder, as it has no {MANIFEST}. {_remedy(path)}") from None
+        except ValidationError as error:
+            raise _damaged(file, explain(error)) from error
+        except (ValueError, KeyError, TypeError) as error:
+            raise _damaged(file, f"not a raincap manifest: {error}") from error
+
+    def has(self, stage: StageName) -> bool:
+        return stage in self.manifest.stages
+
+    def weights_file(self, stage: StageName) -> Path:
+        return self.path / f"{stage}.safetensors"
+
+    def digest(self, stage: StageName) -> str:
+        """Of a stage's weights. Empty if it is not trained."""
+        return hashlib.sha256(self.weights_file(stage).read_bytes()).hexdigest() if self.has(stage) else ""
+
+    def load_into(self, module: nn.Module, stage: StageName) -> None:
+        if not self.has(stage):
+            raise ModelError(f"{self.path}: the {stage} stage is not trained. Run `raincap train {stage}` first.")
+        file = self.weights_file(stage)
+        for part, digest in self.manifest.stages[stage].rests_on.items():
+            if local.digest(name := getattr(self.manifest, part).name) not in ("", digest):
+                raise ModelError(
+                    f"{name} has changed since {file} was trained on it. Put it back, or train that stage again."
+                )
+        try:
+            weights = safetensors.torch.load(file.read_bytes())
+            module.load_state_dict(weights)
+        except (OSError, SafetensorError) as error:
+            raise _damaged(file, str(error)) from error
+        except RuntimeError as error:
+            raise _damaged(file, f"its weights do not fit the networks that {MANIFEST} describes") from error
+        if not all(tensor.isfinite().all() for tensor in weights.values()):
+            raise _damaged(file, "some weights are not numbers")
+
+    def save(self, module: nn.Module, stage: StageName, record: StageRecord, dtype: torch.dtype) -> "ModelFolder":
+        """Write a stage's weights, then the manifest that names them."""
+        weights = {
+            name: tensor.to("cpu", dtype if tensor.is_floating_point() else tensor.dtype).contiguous()
+            for name, tensor in module.state_dict().items()
+        }
+        digests = {part: local.digest(getattr(self.manifest, part).name) for part in _RESTS_ON.get(stage, ())}
+        record = record.model_copy(update={"rests_on": {part: digest for part, digest in digests.items() if digest}})
+        manifest = self.manifest.model_copy(update={"stages": {**self.manifest.stages, stage: record}})
+        write_atomically(self.weights_file(stage), safetensors.torch.save(weights))
+        return ModelFolder(self.path, manifest).write_manifest()
+
+    def write_manifest(self) -> "ModelFolder":
+        write_atomically(self.path / MANIFEST, self.manifest.model_dump_json(indent=2) + "\n")
+        return self
+
+    def with_stage_of(self, other: "ModelFolder", stage: StageName) -> "ModelFolder":
+        """Copy a stage's weights here. The manifest on disk names them from the next `save` on."""
+        write_atomically(self.weights_file(stage), other.weights_file(stage).read_bytes())
+        stages = {**self.manifest.stages, stage: other.manifest.stages[stage]}
+        return ModelFolder(self.path, self.manifest.model_copy(update={"stages": stages}))
+
+
+def fingerprint(module: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for tensor in module.state_dict().values():
+        digest.update(tensor.cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _following_moves(manifest: Manifest, path: Path) -> Manifest:
+    """With the new path of each pretrained model that has been moved along with the folder `path`."""
+    for part, digest in {each for record in manifest.stages.values() for each in record.rests_on.items()}:
+        settings = getattr(manifest, part)
+        if moved := local.find_moved(settings.name, path, digest):
+            manifest = manifest.model_copy(update={part: settings.model_copy(update={"name": str(moved)})})
+    return manifest
+
+
+def _remedy(folder: Path) -> str:
+    return "Reinstall raincap." if PACKAGED in folder.parents else "Copy the model again, or train it again."
+
+
+def _damaged(file: Path, cause: str) -> ModelError:
+    return ModelError(f"{file}: damaged or missing ({cause}). {_remedy(file.parent)}")

@@ -1,1 +1,0 @@
-"""The restorer, the captioning backbones and the model folder."""

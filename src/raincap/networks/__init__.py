@@ -1,0 +1,1 @@
+"""The networks in PyTorch, for training and for the torch engine."""

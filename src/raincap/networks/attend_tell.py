@@ -1,0 +1,96 @@
+"""The paper's own captioner as a backbone (section 3): a ResNet, and an LSTM decoder with attention."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import ResNetModel
+
+from raincap import hub
+from raincap.errors import DataError
+from raincap.model.folder import ModelFolder, fingerprint
+from raincap.model.settings import AttendTellSettings
+from raincap.networks.attention_decoder import AttentionDecoder
+from raincap.networks.backbone import Backbone, View
+from raincap.networks.beam_search import beam_search
+from raincap.networks.pixels import pooling_device
+from raincap.networks.vocabulary import START, Vocabulary
+
+_MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # of ImageNet, which the ResNets learned on
+
+
+class ResNetEncoder(nn.Module):
+    """Fig. 3, before the pooling."""
+
+    def __init__(self, resnet: Any) -> None:
+        super().__init__()
+        self.stem, self.stages = resnet.embedder, resnet.encoder.stages
+
+    def train(self, mode: bool = True) -> "ResNetEncoder":
+        """Batch norm keeps ImageNet's statistics, so that a result depends on neither batch nor process count."""
+        return super().train(False)
+
+    def forward(self, images: Tensor, depth: int = 0) -> Tensor:
+        mean, deviation = (images.new_tensor(values).view(3, 1, 1) for values in (_MEAN, _DEVIATION))
+        maps = self.stem(((images - mean) / deviation).contiguous(memory_format=torch.channels_last))
+        for stage in self.stages[: depth or None]:
+            maps = stage(maps)
+        return maps
+
+
+class AttendTell(Backbone):
+    def __init__(self, settings: AttendTellSettings, vocabulary: Vocabulary) -> None:
+        """ImageNet's encoder, and a decoder that has learned nothing."""
+        super().__init__()
+        self.settings, self.vocabulary, self.input_size = settings, vocabulary, settings.input_size
+        folder = hub.fetch(settings.name, settings.revision)
+        with hub.reading(settings.name), torch.random.fork_rng([]):
+            hub.require_type(folder, settings.name, "resnet")
+            resnet = ResNetModel.from_pretrained(folder, dtype=torch.float32, use_safetensors=True)
+        self.encoder = ResNetEncoder(resnet.to(memory_format=torch.channels_last)).eval()
+        self.decoder = AttentionDecoder(settings, resnet.config.hidden_sizes[-1], len(vocabulary.words))
+        self._identify()
+
+    @classmethod
+    def trained(cls, folder: ModelFolder, settings: AttendTellSettings) -> "AttendTell":
+        backbone = cls(settings, Vocabulary(folder.manifest.vocabulary or Vocabulary.of([], 1).words))
+        folder.load_into(backbone, "target")
+        backbone._identify()
+        return backbone
+
+    def _identify(self) -> None:
+        self.encoder_id = repr((fingerprint(self.encoder), self.settings.input_size, self.settings.grid))
+        self.decoder_id = repr((fingerprint(self.decoder), self.settings))
+
+    def new_source(self) -> nn.Module:
+        """Section 4.4: the source encoder has the target's architecture, and here starts from its weights."""
+        return copy.deepcopy(self.encoder).requires_grad_(True)
+
+    def check_view(self, side: int, depth: int) -> None:
+        if depth > len(self.encoder.stages):
+            raise DataError(f"depths: this encoder has {len(self.encoder.stages)} stages, not {depth}.")
+
+    def encode(self, images: Tensor, source: nn.Module | None = None, view: View | None = None) -> Tensor:
+        """Eq. 1."""
+        depth = view.depth if view else 0
+        maps = (source or self.encoder)(images, depth)
+        return maps.flatten(2).transpose(1, 2) if depth else self.pool(maps)
+
+    def pool(self, maps: Tensor) -> Tensor:
+        pooled = F.adaptive_avg_pool2d(maps.to(pooling_device(maps.device)), self.settings.grid)
+        return pooled.to(maps.device).flatten(2).transpose(1, 2)
+
+    def decode(self, features: Tensor) -> list[str]:
+        return [self.vocabulary.decode(words) for words in self._search(features)]
+
+    @torch.no_grad()
+    def attend(self, features: Tensor) -> list[tuple[str, Tensor]]:
+        words = self._search(features)[0]
+        _, attention = self.decoder(features, torch.tensor([[[START, *words[:-1]]]], device=features.device))
+        return [(self.vocabulary.words[word], weights) for word, weights in zip(words, attention[0, 0], strict=False)]
+
+    def _search(self, features: Tensor) -> list[list[int]]:
+        settings = self.settings
+        return beam_search(self.decoder, features, settings.beam, settings.max_words, settings.length_penalty)

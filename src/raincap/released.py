@@ -1,0 +1,48 @@
+"""The module names of release 0.1.0, which programs still import. Each gives the names of the modules it became."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from types import ModuleType
+
+# An old module or package, and where its contents are now. The longest match counts.
+MOVED: dict[str, tuple[str, ...]] = {
+    "adaptation": ("research.adaptation",),
+    "evaluation": ("research.evaluation",),
+    "exporting": ("research.exporting",),
+    "reproduction": ("research.reproduction",),
+    "training": ("research.training",),
+    "models": ("networks",),
+    "models.folder": ("model.folder",),
+    "models.sentences": ("model.sentences",),
+    "models.settings": ("model.settings",),
+    "models.trust": ("model.confidence",),
+}
+RENAMED = {"NewEncoder": "MatchedEncoder"}
+
+
+class _Finder(MetaPathFinder, Loader):
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        homes = _homes(name.removeprefix("raincap.")) if name.startswith("raincap.") else []
+        if not homes or not (found := find_spec(homes[0])):
+            return None
+        return ModuleSpec(name, self, loader_state=homes, is_package=found.submodule_search_locations is not None)
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__
+        names = vars(module)
+        for home in module.__spec__.loader_state:
+            names |= {name: each for name, each in vars(import_module(home)).items() if not name.startswith("__")}
+        names |= {old: names[new] for old, new in RENAMED.items() if new in names}
+
+
+def _homes(name: str) -> list[str]:
+    old = max((old for old in MOVED if f"{name}.".startswith(f"{old}.")), key=len, default="")
+    return [f"raincap.{new}{name.removeprefix(old)}" for new in MOVED.get(old, ())]
+
+
+def install() -> None:
+    sys.meta_path.append(_Finder())

@@ -1,0 +1,1 @@
+"""Training, evaluation, reproduction, adaptation and export."""

@@ -1,0 +1,170 @@
+"""Measuring on held-out photos, at the full input size and as `raincap caption` would run the model."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from raincap.media.images import from_float, load_image, to_float
+from raincap.networks.backbone import Backbone
+from raincap.networks.encoders import Encoder, Prepared
+from raincap.research.adaptation.real_weather import RealWeather
+from raincap.research.adaptation.report import ARMS, Measures, Photo, RainyPhoto
+from raincap.research.evaluation.metrics import Scorer
+from raincap.research.evaluation.statistics import mean_interval
+from raincap.research.training.losses import feature_loss
+from raincap.weather.api import add_rain
+
+Result = TypeVar("Result")
+
+STRENGTHS = (0.0, 0.3, 0.6, 1.0)
+_LONGEST_SIDE = 720  # The weather presets are made for photos of about this size.
+_CASES_TO_A_RAINY_PHOTO = 4
+
+
+@dataclass(frozen=True)
+class Case:
+    path: Path
+    weather: str
+    clean: Image.Image
+    rainy: Image.Image
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """Photos that training never sees. With real weather, every second clean photo gets that."""
+
+    photos: Sequence[Path]
+    weather: str
+    real: RealWeather | None
+    seed: int
+
+    def case(self, number: int) -> Case:
+        path = self.photos[number]
+        clean = load_image(path, at_least=_LONGEST_SIDE)
+        if self.real and number % 2:
+            clean = clean.resize((min(clean.width, self.real.side), min(clean.height, self.real.side)))
+            rng = np.random.default_rng([self.seed, number])
+            made = self.real.put_on(to_float(clean), number // 2 % len(self.real.photos), rng)
+            return Case(path, "real", clean, from_float(made["rainy"]))
+        clean.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+        return Case(path, self.weather, clean, add_rain(clean, weather=self.weather, seed=self.seed))
+
+
+@dataclass(frozen=True)
+class Bench:
+    backbone: Backbone
+    held_out: HeldOut
+    plain: Encoder
+    before: Encoder
+    after: Encoder
+
+    @property
+    def strengths(self) -> Sequence[float | None]:
+        if not hasattr(self.backbone.settings, "strength"):
+            return [None]
+        return sorted({*STRENGTHS, self.backbone.settings.strength})
+
+    def seconds_a_photo(self) -> float:
+        """What `measure` will take for each photo, from a trial of its parts."""
+        making, case = _timed(lambda: self.held_out.case(0))
+        plain, features = _warmed(lambda: _features(self.plain, case.rainy))
+        decoding, _ = _warmed(lambda: self.backbone.decode(features))
+        restoring, prepared = _timed(lambda: self.before.prepare(case.rainy))
+        matched, _ = _warmed(lambda: self.before.encode(prepared).cpu())
+        seconds = making + 2 * plain + 4 * restoring + (1 + len(self.strengths)) * matched + 4 * decoding
+        if self.held_out.real:
+            seconds += restoring / 2 + (plain + 2 * (restoring + matched) + 3 * decoding) / _CASES_TO_A_RAINY_PHOTO
+        return seconds
+
+    def measure(self, count: int) -> Measures:
+        """Choose the strength on `count` photos, or else the starting weights if they are no worse."""
+        cases = [self.held_out.case(number) for number in range(count)]
+        targets = [_features(self.plain, case.clean) for case in cases]
+
+        def distances(features: list[Tensor]) -> np.ndarray:
+            return np.array([feature_loss(*pair).item() for pair in zip(features, targets, strict=True)])
+
+        arms = {"plain": self.plain, "before": self.before}
+        features = {arm: [_features(encoder, case.rainy) for case in cases] for arm, encoder in arms.items()}
+        prepared = [self.after.prepare(case.rainy) for case in cases]
+        trained = {strength: [self._after(each, strength) for each in prepared] for strength in self.strengths}
+        tried = {strength: distances(each).mean() for strength, each in trained.items()}
+        strength = min(tried, key=tried.__getitem__)
+        better = tried[strength] < distances(features["before"]).mean()
+
+        captions = {arm: self._captions(each) for arm, each in {"clean": targets, **features}.items()}
+        features["after"] = trained[strength] if better else features["before"]
+        captions["after"] = self._captions(features["after"]) if better else captions["before"]
+        apart = {arm: distances(features[arm]) for arm in ARMS}
+        scorer = Scorer([[caption] for caption in captions["clean"]])
+        matched = {"before": self.before, "after": self.after if better else self.before}
+        return Measures(
+            saved="trained" if better else "start",
+            strength=strength if better else None,
+            tried={f"{1 if each is None else each:g}": distance for each, distance in tried.items()},
+            distance={arm: apart[arm].mean() for arm in ARMS},
+            change=mean_interval(apart["after"] - apart["before"]),
+            agreement={arm: scorer.score(captions[arm]).per_image["ROUGE_L"].mean() for arm in ARMS},
+            left_alone={
+                arm: sum(not encoder.prepare(case.clean).restored for case in cases) for arm, encoder in matched.items()
+            },
+            photos=[
+                Photo(
+                    path=printable(case.path),
+                    weather=case.weather,
+                    distances={arm: apart[arm][number] for arm in ARMS},
+                    captions={arm: texts[number] for arm, texts in captions.items()},
+                )
+                for number, case in enumerate(cases)
+            ],
+            rainy_photos=[self._rainy_photo(path, strength, better) for path in self._rainy_photos(count)],
+        )
+
+    def _rainy_photos(self, count: int) -> Sequence[Path]:
+        return self.held_out.real.photos[: max(1, count // _CASES_TO_A_RAINY_PHOTO)] if self.held_out.real else []
+
+    def _rainy_photo(self, path: Path, strength: float | None, better: bool) -> RainyPhoto:
+        photo = load_image(path, at_least=self.backbone.input_size)
+        features = [_features(self.plain, photo), _features(self.before, photo)]
+        features.append(self._after(self.after.prepare(photo), strength) if better else features[1])
+        return RainyPhoto(path=printable(path), captions=dict(zip(ARMS, self._captions(features), strict=True)))
+
+    def _after(self, prepared: Prepared, strength: float | None) -> Tensor:
+        settings = self.backbone.settings
+        if strength is not None:
+            self.backbone.settings = settings.model_copy(update={"strength": strength})
+        try:
+            return self.after.encode(prepared)
+        finally:
+            self.backbone.settings = settings
+
+    def _captions(self, features: list[Tensor]) -> list[str]:
+        return [text for batch in torch.cat(features).split(16) for text in self.backbone.decode(batch)]
+
+
+def printable(path: Path | str) -> str:
+    """A file's name need not be valid Unicode, and JSON must be."""
+    return str(path).encode(errors="backslashreplace").decode()
+
+
+def _features(encoder: Encoder, photo: Image.Image) -> Tensor:
+    return encoder.encode(encoder.prepare(photo))
+
+
+def _timed(work: Callable[[], Result]) -> tuple[float, Result]:
+    began = time.monotonic()
+    result = work()
+    return time.monotonic() - began, result
+
+
+def _warmed(work: Callable[[], Result]) -> tuple[float, Result]:
+    """A backbone may read its networks on first use, so the second run is the one that counts."""
+    work()
+    return _timed(work)

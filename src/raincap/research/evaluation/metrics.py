@@ -1,0 +1,133 @@
+"""Caption scores in the COCO scorer's keys and scale, with intervals and a signature."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+
+import numpy as np
+
+from raincap.datasets.tokenizer import tokenize
+from raincap.errors import RaincapError, UsageError
+from raincap.research.evaluation import meteor as meteors
+from raincap.research.evaluation import statistics
+from raincap.research.evaluation.ngrams import BLEU_COLUMNS, NgramReferences, bleu
+from raincap.research.evaluation.rouge import rouge_l
+
+BLEU_KEYS = ("Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4")
+CIDER_MIN_IMAGES = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    values: dict[str, float | None]  # None: not asked for, or see `notes`.
+    per_image: dict[str, np.ndarray]  # The metrics that are means over images. Always has CIDEr and ROUGE_L.
+    intervals: dict[str, tuple[float, float]]  # 95%
+    notes: dict[str, str]  # Why a metric that was asked for has no value.
+    variants: dict[str, str]  # Which METEOR each METEOR key holds.
+    signature: str
+    bleu_statistics: np.ndarray  # (images, 10)
+
+    def part(self, places: list[int]) -> "Scores":
+        """The scores of some of the images. CIDEr keeps the whole set's document frequencies."""
+        counts = self.bleu_statistics[places]
+        per_image = {key: column[places] for key, column in self.per_image.items()}
+        means = {key: column for key, column in per_image.items() if self.values[key] is not None}
+        values: dict[str, float | None] = dict.fromkeys(self.values)
+        values.update(zip(BLEU_KEYS, bleu(counts.sum(axis=0)).tolist(), strict=True))
+        values.update({key: float(column.mean()) for key, column in means.items()})
+        intervals = _intervals(counts, means)
+        return replace(self, values=values, per_image=per_image, intervals=intervals, bleu_statistics=counts)
+
+
+class Scorer:
+    """Scores one caption for each image against that image's references."""
+
+    def __init__(self, references: Sequence[Sequence[str]]) -> None:
+        if not len(references) or any(isinstance(group, str) or not len(group) for group in references):
+            raise UsageError("Scoring needs at least one image, and a list of reference captions for each.")
+        self._references = [[tokenize(caption) for caption in group] for group in references]
+        self._ngrams = NgramReferences(self._references)
+        self._description = _describe(self._references)
+
+    def score(self, candidates: Sequence[str], *, meteor: bool = False, coco_meteor: bool = False) -> Scores:
+        """Score captions given in the references' order.
+
+        `meteor` fills METEOR with NLTK's variant; `coco_meteor` adds METEOR_COCO, which runs Java.
+        """
+        images = len(self._references)
+        if isinstance(candidates, str) or len(candidates) != images:
+            raise UsageError(f"Expected a list of {images} captions, one for each image.")
+        tokens = [tokenize(caption) for caption in candidates]
+        counts, cider = self._ngrams.compare(tokens)
+        per_image = {"ROUGE_L": np.array(list(map(rouge_l, tokens, self._references))), "CIDEr": cider}
+        values: dict[str, float | None] = dict(zip(BLEU_KEYS, bleu(counts.sum(axis=0)).tolist(), strict=True))
+        values["METEOR"] = None
+        values.update({key: float(column.mean()) for key, column in per_image.items()})
+        notes, variants = {}, {}
+        if images < CIDER_MIN_IMAGES:
+            values["CIDEr"] = None
+            notes["CIDEr"] = (
+                f"CIDEr weighs words by their rarity among the references, which is meaningless "
+                f"with fewer than {CIDER_MIN_IMAGES} images (this set has {images})."
+            )
+        for key, wanted, compute in (
+            ("METEOR", meteor, meteors.nltk_meteor),
+            ("METEOR_COCO", coco_meteor, meteors.coco_meteor),
+        ):
+            if not wanted:
+                continue
+            try:
+                result = compute(tokens, self._references)
+            except RaincapError as error:
+                values[key], notes[key] = None, str(error)
+                continue
+            values[key], variants[key] = result.value, result.variant
+            if result.per_image is not None:
+                per_image[key] = result.per_image
+        signature = "|".join(
+            [
+                f"raincap:{version('raincap')}|{self._description}|tok:ptb|case:lower|cider:d",
+                *(f"{key.lower()}:{variant}" for key, variant in variants.items()),
+                f"bootstrap:{statistics.RESAMPLES}|seed:{statistics.SEED}",
+            ]
+        )
+        means = {key: column for key, column in per_image.items() if values[key] is not None}
+        return Scores(values, per_image, _intervals(counts, means), notes, variants, signature, counts)
+
+
+def compare(a: Scores, b: Scores) -> dict[str, float]:
+    """Two-sided p-values for the difference between two systems scored by the same `Scorer`."""
+    images = len(a.bleu_statistics)
+    if len(b.bleu_statistics) != images:
+        raise UsageError("A paired test needs both systems scored on the same images.")
+    keys = [key for key in a.per_image if a.values[key] is not None and b.values.get(key) is not None]
+    first, second = (_table(side.bleu_statistics, [side.per_image[key] for key in keys]) for side in (a, b))
+    p_values = statistics.permutation_test(first, second, lambda means: _figures(means, images))
+    return dict(zip([*BLEU_KEYS, *keys], p_values.tolist(), strict=True))
+
+
+def _intervals(counts: np.ndarray, means: dict[str, np.ndarray]) -> dict[str, tuple[float, float]]:
+    if len(counts) < 2:  # Every resample of one image is that image.
+        return {}
+    samples = _figures(statistics.resampled_means(_table(counts, list(means.values()))), len(counts))
+    return dict(zip([*BLEU_KEYS, *means], map(statistics.percentile_interval, samples.T), strict=True))
+
+
+def _table(counts: np.ndarray, columns: list[np.ndarray]) -> np.ndarray:
+    return np.column_stack([counts, *columns])
+
+
+def _figures(means: np.ndarray, images: int) -> np.ndarray:
+    """BLEU-1 to 4 and then the other metrics, from the column means of a `_table`."""
+    totals = np.rint(means[..., :BLEU_COLUMNS] * images)
+    return np.concatenate([bleu(totals), means[..., BLEU_COLUMNS:]], axis=-1)
+
+
+def _describe(references: list[list[list[str]]]) -> str:
+    """The size of a reference set, and a digest that does not depend on its order."""
+    sizes = sorted({len(group) for group in references})
+    text = "\n".join(sorted("\t".join(sorted(map(" ".join, group))) for group in references))
+    digest = hashlib.sha256(text.encode()).hexdigest()[:8]
+    per_image = f"{sizes[0]}-{sizes[-1]}" if len(sizes) > 1 else str(sizes[0])
+    return f"images:{len(references)}|refs:{per_image}|set:{digest}"

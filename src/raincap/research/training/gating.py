@@ -1,0 +1,65 @@
+"""The gate stage: learning which photos the restorer helps."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from raincap.model.folder import ModelFolder
+from raincap.networks.backbone import load_backbone
+from raincap.networks.encoders import Encoder, require_method
+from raincap.networks.gate import Gate, clues_of
+from raincap.networks.pixels import within
+from raincap.research.training.feature_store import SightingStore
+from raincap.research.training.losses import squared_weights, structure_loss
+from raincap.research.training.recipe import GateSchedule
+from raincap.research.training.sightings import Sighting
+from raincap.research.training.stage import Batch, Losses, Progress, SplitStage
+
+_WORTH_IT = 0.05  # Restoring helps if it brings the structure loss to the clean photo down by this much.
+
+
+class Clues(SightingStore):
+    """The gate's clues, and last whether restoring helped. It cannot be known to help a photo as it came."""
+
+    def __init__(self, folder: ModelFolder, sightings: Sequence[Sighting]) -> None:
+        backbone, cpu = load_backbone(folder), torch.device("cpu")
+        methods = [require_method(folder, "matched"), *["derained"] * folder.has("restorer")]
+        self.restorers = [Encoder(folder, backbone, method, cpu).restorer for method in methods]
+        self.side, self.weights = backbone.input_size, (folder.digest("match"), folder.digest("restorer"))
+        super().__init__(folder.path, sightings)
+
+    def depends_on(self, sighting: Sighting) -> str:
+        return repr(("clues", self.weights, self.side))
+
+    def compute(self, number: int, device: torch.device) -> Tensor:
+        """The restorers of `matched` and of `derain` share the gate, so each sees about half of the photos."""
+        sighting = self.sightings[number]
+        rainy = within(sighting.shown(), self.side)
+        restorer = self.restorers[int(self.files[number].stem, 16) % len(self.restorers)]
+        assert restorer is not None
+        estimate, gain = restorer(rainy), torch.zeros(())
+        if sighting.weather:
+            clean = within(sighting.clean(), self.side)
+            gain = structure_loss(rainy, clean) - structure_loss(estimate.restored.clamp(0, 1), clean)
+        return torch.cat([clues_of(rainy, estimate), (gain >= _WORTH_IT)[None]])[None]
+
+
+class GateStage(SplitStage):
+    schedule: GateSchedule
+
+    def __init__(self, rows: Tensor, held_out: int, schedule: GateSchedule) -> None:
+        super().__init__(len(rows), schedule, held_out)
+        self.rows, self.trained = rows, (gate := Gate())
+        gate.standardise.fit(rows[:-held_out, :-1])
+
+    def example(self, index: int, validation: bool, rng: np.random.Generator) -> Batch:
+        return {"rows": self.rows[self.place(index, validation)]}
+
+    def forward(self, batch: Batch, progress: Progress) -> Losses:
+        logits, helps = self.trained(batch["rows"][:, :-1]), batch["rows"][:, -1]
+        loss = F.binary_cross_entropy_with_logits(logits, helps, pos_weight=helps.new_tensor(self.schedule.miss))
+        loss = loss + self.schedule.penalty * squared_weights(self.trained)
+        return {"loss": loss, "right": ((logits > 0) == helps).float().mean()}

@@ -1,0 +1,109 @@
+"""The joint stage: restorer, source encoder and style learn together, on whole photos and through every block."""
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from raincap.datasets.pairs import pair_of
+from raincap.media.images import load_image, to_float
+from raincap.networks.backbone import Backbone, Prediction, View
+from raincap.networks.encoders import MatchedEncoder
+from raincap.networks.pixels import enlarge, to_square
+from raincap.research.training.losses import agreement_loss, direction_loss, feature_loss, restoration_losses
+from raincap.research.training.recipe import JointSchedule
+from raincap.research.training.sightings import Sighting, Sightings
+from raincap.research.training.stage import Batch, Losses, Progress, SplitStage
+from raincap.research.training.styling import word_losses
+from raincap.weather.presets import Preset, find_preset
+
+
+class JointStage(SplitStage):
+    """In added weather it matches the clear photo, in its features and in the words that the decoder would choose.
+
+    A photo as it came has no clear twin, so it teaches through its captions and questions alone.
+    """
+
+    schedule: JointSchedule
+
+    def __init__(
+        self,
+        encoder: MatchedEncoder,
+        style: nn.Module,
+        backbone: Backbone,
+        sightings: Sightings,
+        schedule: JointSchedule,
+    ) -> None:
+        super().__init__(len(sightings.all), schedule, sightings.held_out)
+        self.trained = nn.ModuleDict({"match": encoder, "style": style})
+        self.backbone, self.sightings = backbone, sightings.all
+
+    def rate_of(self, name: str) -> float:
+        return self.schedule.restorer_rate if name.startswith("match.restorer.") else 1.0
+
+    def example(self, index: int, validation: bool, rng: np.random.Generator) -> Batch:
+        """Examples differ in size and cannot be stacked, so `forward` makes each from its seed."""
+        return {"index": torch.tensor(self.place(index, validation)), "seed": torch.tensor(rng.integers(2**62))}
+
+    def forward(self, batch: Batch, progress: Progress) -> Losses:
+        each = [
+            self._losses(self.sightings[index], np.random.default_rng(seed), batch["index"].device)
+            for index, seed in zip(batch["index"].tolist(), batch["seed"].tolist(), strict=True)
+        ]
+        names, nothing = self._names(), torch.zeros((), device=batch["index"].device)
+        return {name: torch.stack([losses.get(name, nothing) for losses in each]).mean() for name in names}
+
+    def _names(self) -> list[str]:
+        """The same for every batch. A photo as it came adds 0 to the losses that need a clear twin."""
+        restoring = [name for name, weight in self.schedule.losses if weight or name == "pixels"]
+        words = ["captions", "clear_captions", *["answers"] * self.backbone.settings.answers]
+        return ["loss", *restoring, "direction", "agreement", "features", *words]
+
+    def _losses(self, sighting: Sighting, rng: np.random.Generator, device: torch.device) -> Losses:
+        photo = load_image(sighting.item.path, at_least=self.backbone.input_size)
+        if sighting.weather:
+            return self._in_added_weather(photo, sighting, find_preset(sighting.weather), rng, device)
+        side, view = self.backbone.input_size, View(keep=float(rng.choice(self.schedule.keep)))
+        source = self.trained.get_submodule("match.source")
+        return self._words(self.backbone.encode(to_square(photo, side).to(device), source, view), sighting)[0]
+
+    def _words(self, features: Tensor, sighting: Sighting) -> tuple[Losses, Prediction]:
+        terms, said = word_losses(self.backbone, self.trained.get_submodule("style"), features[0], sighting)
+        total = self.schedule.captions * terms["captions"] + self.schedule.questions * terms["answers"]
+        return {"loss": total, **terms}, said
+
+    def _in_added_weather(
+        self, photo: Image.Image, sighting: Sighting, weather: Preset, rng: np.random.Generator, device: torch.device
+    ) -> Losses:
+        schedule, side, encoder = self.schedule, self.backbone.input_size, self.trained.get_submodule("match")
+        size = int(rng.choice(schedule.sizes))
+        truth = {name: images.to(device) for name, images in _rain_on(photo, size, weather, rng).items()}
+        # An enlarged photo has no fine detail, and would teach the restorer to blur.
+        with torch.set_grad_enabled(torch.is_grad_enabled() and size <= min(photo.size)):
+            estimate = encoder.get_submodule("restorer")(truth["rainy"])  # Eq. 9
+        losses = restoration_losses(estimate, truth, schedule.losses)
+
+        view = View(keep=float(rng.choice(schedule.keep)))
+        restored = enlarge(estimate.restored.clamp(0, 1), side)
+        source = self.backbone.encode(restored, encoder.get_submodule("source"), view)  # Eq. 10
+        with torch.no_grad():
+            target = self.backbone.encode_clear(to_square(photo, side).to(device))
+        words, said = self._words(source, sighting)
+        learns_clear = self.training and rng.random() < schedule.clear
+        with torch.set_grad_enabled(learns_clear):
+            clear, said_of_clear = self._words(target, sighting)
+        terms = {
+            "direction": direction_loss(source, target),
+            "agreement": agreement_loss(said.logits, said_of_clear.logits),
+        }
+        total = losses["loss"] + sum(getattr(schedule, name) * term for name, term in terms.items())
+        total = total + words["loss"] + learns_clear * clear["loss"]
+        others = {"clear_captions": clear["captions"], "features": feature_loss(source, target), "loss": total}
+        return losses | words | terms | others
+
+
+def _rain_on(photo: Image.Image, size: int, weather: Preset, rng: np.random.Generator) -> Batch:
+    clean = to_float(photo.resize((size, size), Image.Resampling.BICUBIC))
+    return {
+        name: torch.from_numpy(array).permute(2, 0, 1)[None] for name, array in pair_of(clean, weather, rng).items()
+    }

@@ -1,0 +1,108 @@
+"""The reader stage: the weather and the tags, learned from labelled photos and calibrated on held-out ones."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from raincap.datasets.labels import Labels
+from raincap.errors import TrainingError
+from raincap.facts import FAIR, WEATHERS
+from raincap.model.folder import ModelFolder
+from raincap.networks.reader import FLAGS, THINGS, Glance, Reader
+from raincap.research.training.feature_store import SightingStore
+from raincap.research.training.losses import squared_weights
+from raincap.research.training.recipe import ReaderSchedule
+from raincap.research.training.sightings import Sighting, Sightings
+from raincap.research.training.stage import Batch, Losses, Progress, SplitStage
+
+# Shares of the learning rate. The look has thousands of inputs, and the bias of a rare tag has far to go.
+_RATES = {"overall.weight": 0.08, "overall.bias": 15.0}
+_SHARPNESSES = torch.logspace(-0.3, 0.3, 25)
+
+
+class Looks(SightingStore):
+    def __init__(self, folder: ModelFolder, sightings: Sequence[Sighting]) -> None:
+        self.settings = folder.manifest.reader
+        self.glance: Glance | None = None
+        super().__init__(folder.path, sightings)
+
+    def depends_on(self, sighting: Sighting) -> str:
+        return repr(self.settings)
+
+    def compute(self, number: int, device: torch.device) -> Tensor:
+        self.glance = self.glance or Glance(self.settings, device)
+        return self.glance(self.sightings[number].shown())
+
+
+class ReaderStage(SplitStage):
+    """A label that a photo lacks is NaN, and adds nothing to the loss."""
+
+    schedule: ReaderSchedule
+    trained: Reader
+
+    def __init__(self, sightings: Sightings, looks: Tensor, features: Tensor, schedule: ReaderSchedule) -> None:
+        """`features` are those of the sightings that are encoded, in order."""
+        super().__init__(len(looks), schedule, sightings.held_out)
+        encoded = torch.tensor([each.encoded for each in sightings.all])
+        self.looks, self.features, self.feature_of = looks, features, (encoded.cumsum(0) - 1).clamp(min=0)
+        self.truth = torch.tensor([_truth(each.labels, each.encoded) for each in sightings.all])
+        if self.truth[: self.rest].isnan().all(0)[: 1 + len(FLAGS)].any():
+            raise TrainingError(f"The reader needs photos labelled with each of: weather, {', '.join(FLAGS)}.")
+        share = self.truth[: self.rest, 1:-1].nanmean(0).clamp(0.01, 0.99)
+        self.weights = ((1 - share) / share) ** schedule.balance
+        self.trained = Reader(looks.shape[1], features.shape[2])
+        self.trained.look.fit(looks[: self.rest])
+        self.trained.cell.fit(
+            F.layer_norm(features[: int(encoded[: self.rest].sum())], features.shape[2:]).flatten(0, 1)
+        )
+
+    def rate_of(self, name: str) -> float:
+        return _RATES.get(name, 1.0)
+
+    def example(self, index: int, validation: bool, rng: np.random.Generator) -> Batch:
+        return self._rows(self.place(index, validation))
+
+    def forward(self, batch: Batch, progress: Progress) -> Losses:
+        weather, flags, strengths = self.trained(batch["looks"], batch["features"])
+        kind, strength = batch["truth"][:, 0], batch["truth"][:, -1]
+        errors = strengths.gather(1, (kind.nan_to_num().long() - 1).clamp(min=0)[:, None])[:, 0] - strength.nan_to_num()
+        terms = dict(zip(("weather", *FLAGS), self._surprises(weather, flags, batch["truth"]), strict=True))
+        terms["strength"] = (errors.square() * ~strength.isnan()).mean()
+        penalty = self.schedule.look_penalty * squared_weights(self.trained.overall)
+        penalty = penalty + self.schedule.penalty * squared_weights(self.trained.finder)
+        return {"loss": torch.stack(list(terms.values())).sum() + penalty, **terms}
+
+    @torch.no_grad()
+    def calibrate(self) -> None:
+        """Temperature scaling (Guo et al., 2017) of the weather and each flag on held-out photos; then the caution."""
+        held_out = self._rows(slice(self.rest, None))
+        self.trained.cpu().sharpness.fill_(1)
+        weather, flags, _ = self.trained(held_out["looks"], held_out["features"])
+        costs = torch.stack([self._surprises(by * weather, by * flags, held_out["truth"]) for by in _SHARPNESSES])
+        self.trained.sharpness.copy_(_SHARPNESSES[costs.argmin(0)].where(costs.amax(0) > 0, 1))
+        bias, sharpness, night = self.trained.overall.bias, self.trained.sharpness, FLAGS.index("night")
+        bias[0] += self.schedule.caution.get("weather", 0) / sharpness[0]
+        bias[1 + len(WEATHERS) + night] -= self.schedule.caution.get("night", 0) / sharpness[1 + night]
+
+    def _rows(self, places: int | slice) -> Batch:
+        features = self.features[self.feature_of[places]]
+        return {"looks": self.looks[places], "features": features, "truth": self.truth[places]}
+
+    def _surprises(self, weather: Tensor, flags: Tensor, truth: Tensor) -> Tensor:
+        """The mean cross-entropy of the weather, and of each flag."""
+        given = truth[:, :-1].nan_to_num()
+        of_weather = F.cross_entropy(weather, given[:, 0].long(), reduction="none")
+        weights = self.weights.to(flags.device)
+        of_flags = F.binary_cross_entropy_with_logits(flags, given[:, 1:], reduction="none", pos_weight=weights)
+        return (torch.cat([of_weather[:, None], of_flags], 1) * ~truth[:, :-1].isnan()).mean(0)
+
+
+def _truth(labels: Labels, encoded: bool) -> list[float]:
+    """The weather's number, the flags, and the weather's strength. Things cannot be found with no features."""
+    kind = None if labels.weather is None else (FAIR, *WEATHERS).index(labels.weather)
+    flags = [labels.holds(flag) if encoded or flag not in THINGS else None for flag in FLAGS]
+    return [math.nan if each is None else float(each) for each in (kind, *flags, labels.strength if kind else None)]

@@ -1,0 +1,240 @@
+"""Recipes: TOML files that say what to train, and how."""
+
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
+
+from raincap.errors import DataError, UsageError
+from raincap.model.settings import ModelSettings, Settings, TokenShare, explain
+from raincap.speeds import Speed
+from raincap.weather.presets import find_preset
+
+PACKAGED = Path(__file__).parents[2] / "recipes"
+
+
+def _known_weather(name: str) -> str:
+    find_preset(name)
+    return name
+
+
+Weather = Annotated[str, AfterValidator(_known_weather)]
+
+
+class Schedule(Settings):
+    """What the loop needs to know of any stage."""
+
+    steps: PositiveInt = 1000
+    batch: PositiveInt = 8  # over all processes together
+    optimizer: Literal["adam", "muon"] = "adam"
+    learning_rate: PositiveFloat = 1e-3
+    warmup: NonNegativeInt = 0  # steps
+    decay: float = Field(default=0.0, ge=0, le=1)  # The rate falls to zero over this last share of the steps.
+    weight_decay: NonNegativeFloat = 0.0  # of the weights that Muon trains
+    clip: PositiveFloat | None = None  # largest norm of the gradient
+    photos: PositiveInt | None = None  # Train on only the first this many.
+    validation_photos: PositiveInt = 32  # held out from training
+    validate_every: PositiveInt = 500  # steps
+
+
+class PairSchedule(Schedule):
+    size: int = Field(default=256, ge=16)  # Photos are resized to this square.
+    window: int | None = Field(default=None, ge=16)  # A random square of this side is trained on.
+
+    @model_validator(mode="after")
+    def _window_fits(self) -> Self:
+        if self.window and self.window > self.size:
+            raise ValueError("window is larger than size")
+        return self
+
+
+class RestorationWeights(Settings):
+    """The weight of each loss on the restorer's output."""
+
+    layers: NonNegativeFloat = 0.0  # Eq. 7
+    log_transmission: NonNegativeFloat = 0.0
+    pixels: NonNegativeFloat = 0.0
+    structure: NonNegativeFloat = 0.0
+
+
+class RestorerSchedule(PairSchedule):
+    losses: RestorationWeights = RestorationWeights(layers=1.0)
+    start_from: str | None = None  # a model, by name or folder, whose restorer is the starting point
+
+
+class MatchSchedule(PairSchedule):
+    losses: RestorationWeights = RestorationWeights()  # beside Eq. 11
+    # The encoder sees a window of this side at each of these magnifications in turn.
+    magnify: tuple[PositiveInt, ...] = Field(default=(1,), min_length=1)
+    # Eq. 11 is applied after this many encoder blocks, each for an equal share of the steps. 0 is the features.
+    depths: tuple[NonNegativeInt, ...] = Field(default=(0,), min_length=1)
+    restorer_rate: NonNegativeFloat = 1.0  # the restorer's learning rate, as a share of the encoder's
+    keep: TokenShare = 1.0  # The source encoder merges its patches into this share.
+    # With a weight, the loss on the features' direction takes the place of Eq. 11.
+    direction: NonNegativeFloat = 0.0
+    int8: bool = False  # Multiply by the frozen weights in int8, or in half precision on a GPU.
+    start_from: str | None = None  # a model, by name or folder, whose source encoder is the starting point
+
+
+class Part(Settings):
+    """Some of a captioned set's photos, and how they are shown."""
+
+    where: dict[str, str | bool | int] = Field(default_factory=dict)  # those whose metadata has these values
+    photos: PositiveInt | None = None  # at most so many of them, drawn at random
+    side: int | None = Field(default=None, ge=16)  # Their longer side is resized to this.
+    weather: Weather | None = None  # a preset to add. With none, they are shown as they came.
+    speed: Speed = "balanced"
+    encode: bool = True  # For the reader: without, they are far cheaper, and teach only the weather and night.
+
+
+class MixSchedule(Schedule):
+    # The photos to learn from. Each part is validated on a seventh as many, up to `validation_photos`.
+    mix: tuple[Part, ...] = ()
+
+
+class GateSchedule(MixSchedule):
+    """Learns to restore where a photo's added weather is undone by restoring, and nowhere else."""
+
+    mix: tuple[Part, ...] = Field(default=(Part(), Part(weather="mixed")), min_length=1)
+    penalty: NonNegativeFloat = 1e-3  # on the squares of the weights
+    miss: PositiveFloat = 1.0  # Leaving a photo that restoring would help costs this many needless restorings.
+
+
+class ReaderSchedule(MixSchedule):
+    mix: tuple[Part, ...] = Field(default=(Part(),), min_length=1)
+    # On the squares of the weights that read the look, and of those that read the features.
+    look_penalty: NonNegativeFloat = 0.1
+    penalty: NonNegativeFloat = 3e-3
+    balance: float = Field(default=0.35, ge=0, le=1)  # A rare flag weighs its odds against, to this power.
+    # After calibration, the log-odds of any weather, and of night, are lowered by these, so that less is invented.
+    caution: dict[Literal["weather", "night"], NonNegativeFloat] = Field(default_factory=dict)
+
+
+class StyleSchedule(MixSchedule):
+    """Tunes the decoder on `matched`'s features of captioned photos, which are computed once."""
+
+    start_from: str | None = None  # a model, by name or folder, whose style is the starting point
+    questions: NonNegativeFloat = 0.5  # the weight of the yes-or-no questions, if `backbone.answers` is set
+    # These two are for a schedule with no mix.
+    # Photos are encoded at each of these speeds in turn, so that one decoder serves them all.
+    speeds: tuple[Speed, ...] = Field(default=("fast",), min_length=1)
+    clear: float = Field(default=0.3, ge=0, le=1)  # the share of the photos that get no weather
+
+
+class JointSchedule(MixSchedule):
+    """Goes on from a model's `matched` and style, on captioned photos."""
+
+    start_from: str = "default"  # a model, by name or folder. Its adapters may be of other ranks, or fewer.
+    # Each photo gets its weather at one of these sides, and is encoded with one of these shares of its tokens.
+    sizes: tuple[Annotated[int, Field(ge=16)], ...] = Field(default=(256,), min_length=1)
+    keep: tuple[TokenShare, ...] = Field(default=(1.0,), min_length=1)
+    losses: RestorationWeights = RestorationWeights()
+    # The weights of the other losses: on the features, on the clear photo's choice of words, and on the captions.
+    direction: NonNegativeFloat = 1.0
+    agreement: NonNegativeFloat = 1.0
+    questions: NonNegativeFloat = 0.5  # if `backbone.answers` is set
+    captions: NonNegativeFloat = 1.0
+    clear: float = Field(default=0.3, ge=0, le=1)  # This share of the photos also teach the style their clear features.
+    restorer_rate: NonNegativeFloat = 1.0  # the restorer's learning rate, as a share of the adapters'
+
+
+class CaptionSchedule(Schedule):
+    """A batch counts photos, each with `captions` of its captions."""
+
+    captions: PositiveInt = 5
+    dropout: float = Field(default=0.5, ge=0, lt=1)
+    coverage: NonNegativeFloat = 1.0  # the weight of the doubly stochastic penalty
+
+
+class TuneSchedule(CaptionSchedule):
+    stages: int = Field(default=3, ge=1, le=4)  # The last this many of the ResNet's stages are tuned.
+    encoder_rate: PositiveFloat = 0.25  # as a share of the decoder's learning rate
+
+
+class TargetSchedule(CaptionSchedule):
+    cache_features: bool = True  # Run the frozen encoder once for each photo, and keep the result on disk.
+    tune: TuneSchedule | None = None  # then go on with the encoder learning too
+
+
+class Evaluation(Settings):
+    """How `raincap reproduce` measures."""
+
+    weather: Weather = "paper"
+    # At most this many. A set that lacks a test split gives them up from its validation split.
+    test_photos: PositiveInt = 5000
+
+
+class Stages(Settings):
+    """In the order in which they are trained."""
+
+    target: TargetSchedule | None = None
+    restorer: RestorerSchedule | None = None
+    match: MatchSchedule | None = None
+    source: MatchSchedule | None = None
+    joint: JointSchedule | None = None
+    gate: GateSchedule | None = None
+    style: StyleSchedule | None = None
+    reader: ReaderSchedule | None = None
+
+
+class Recipe(ModelSettings):
+    format_version: Literal[1] = 1
+    seed: NonNegativeInt = 0
+    weather: Weather = "paper"
+    store_as: Literal["float32", "float16"] = "float32"
+    start_from: str | None = None  # a model, by name or folder, that gives the stages which this recipe lacks
+    train: Stages
+    evaluate: Evaluation = Evaluation()
+
+
+def read_recipe(recipe: str | Path, changes: Sequence[str] = (), steps: int | None = None) -> Recipe:
+    """Read the packaged recipe of that name, or else the file at that path.
+
+    Each of `changes` is "dotted.key=value". `steps` caps the steps of every stage.
+    """
+    packaged = {file.stem: file for file in sorted(PACKAGED.glob("*.toml"))}
+    path = packaged.get(str(recipe), Path(recipe))
+    if not path.is_file():
+        raise DataError(f"{recipe}: no such recipe. Give a TOML file, or one of: {', '.join(packaged)}.")
+    try:
+        fields = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise DataError(f"{path}: not a UTF-8 TOML file: {error}") from error
+    for change in changes:
+        _apply(change, fields)
+    try:
+        read = Recipe.model_validate(fields)
+        return read if steps is None else Recipe.model_validate(_capped(read.model_dump(), steps))
+    except ValidationError as error:
+        raise DataError(f"{path}: {explain(error)}") from error
+
+
+def _apply(change: str, fields: dict[str, Any]) -> None:
+    dotted, equals, text = change.partition("=")
+    *sections, key = dotted.strip().split(".")
+    for section in sections:
+        fields = fields.setdefault(section, {})
+        if not isinstance(fields, dict):
+            raise UsageError(f"--set {change}: '{section}' is a value, not a section.")
+    if not equals:
+        raise UsageError(f"--set {change}: expected KEY=VALUE.")
+    try:
+        fields[key] = tomllib.loads(f"value = {text}")["value"]
+    except ValueError:  # The shell has taken the quotes off a string.
+        fields[key] = text
+
+
+def _capped(fields: dict[str, Any], steps: int) -> dict[str, Any]:
+    capped = {key: _capped(value, steps) if isinstance(value, dict) else value for key, value in fields.items()}
+    return capped | {"steps": min(steps, fields["steps"])} if "steps" in capped else capped

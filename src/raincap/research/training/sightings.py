@@ -1,0 +1,111 @@
+"""Captioned photos as training shows them: as they came, or with weather added."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from PIL import Image
+
+from raincap.datasets.captions import CaptionedImage
+from raincap.datasets.labels import Labels, Question, read_labels
+from raincap.datasets.splits import Splits
+from raincap.errors import TrainingError
+from raincap.facts import WEATHERS, named_in
+from raincap.media.images import load_image
+from raincap.research.training.recipe import MixSchedule, Part
+from raincap.research.training.stage import held_out_of
+from raincap.speeds import Speed
+from raincap.weather.api import add_rain
+
+# The weather that a preset shows, and its strength. The presets that are not here vary too much to say.
+_SHOWS: dict[str, tuple[str, float]] = {
+    "paper": ("rain", 3),
+    "storm": ("rain", 3),
+    "downpour": ("rain", 3),
+    "drizzle": ("rain", 1.5),
+    "lens-drops": ("rain", 1.5),
+    "fog": ("fog", 2),
+    "snow": ("snow", 2),
+}
+_ABOUT_THE_AIR = re.compile(r"\b(sky|sun\w*|cloud\w*|clear|wet|dry|dark|weather|overcast)\b", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Sighting:
+    item: CaptionedImage
+    given: Labels  # of the photo as it came
+    weather: str | None = None  # the preset that is added
+    seed: int = 0
+    side: int | None = None
+    speed: Speed = "balanced"
+    encoded: bool = True
+
+    @property
+    def captions(self) -> Sequence[str]:
+        return self.given.scene or self.item.captions
+
+    @property
+    def labels(self) -> Labels:
+        """Those that are true of what is shown."""
+        if self.weather is None:
+            return self.given
+        weather, strength = _SHOWS.get(self.weather, (None, None))
+        questions = tuple(filter(_outlasts_weather, self.given.questions))
+        night = self.given.night if weather else None
+        return self.given.model_copy(
+            update={"weather": weather, "strength": strength, "night": night, "questions": questions}
+        )
+
+    def clean(self) -> Image.Image:
+        photo = load_image(self.item.path)
+        if self.side is None:
+            return photo
+        width, height = (max(1, round(side * self.side / max(photo.size))) for side in photo.size)
+        return photo.resize((width, height), Image.Resampling.BICUBIC)
+
+    def shown(self) -> Image.Image:
+        return add_rain(self.clean(), weather=self.weather, seed=self.seed) if self.weather else self.clean()
+
+    def key(self) -> str:
+        """Equal for two sightings only if they show the same pixels."""
+        content = hashlib.sha256(self.item.path.read_bytes()).hexdigest()
+        return repr((content, self.side, self.weather and (self.weather, self.seed)))
+
+
+@dataclass(frozen=True)
+class Sightings:
+    all: list[Sighting]
+    held_out: int  # The last so many are for validation.
+
+    @classmethod
+    def mixed(cls, splits: Splits, schedule: MixSchedule, seed: int) -> "Sightings":
+        learned, held_out = (
+            list(zip(each, read_labels(each), strict=True)) for each in (splits.train, splits.validation)
+        )
+        first, last = [], []
+        for part in schedule.mix:
+            if not (drawn := _draw(learned, part, seed)):
+                raise TrainingError(f"No training photo has {part.where}, which a part of the recipe's mix asks for.")
+            first += drawn
+            last += _draw(held_out, part, seed)[: min(schedule.validation_photos, max(2, len(drawn) // 7))]
+        if not last:
+            raise TrainingError("No photo of the validation split is in the recipe's mix.")
+        return cls(first[: schedule.photos] + last, len(last))
+
+    @classmethod
+    def in_order(cls, sightings: list[Sighting], schedule: MixSchedule) -> "Sightings":
+        """For a schedule with no mix, which holds out its last photos."""
+        return cls(sightings, held_out_of(len(sightings), schedule))
+
+
+def _draw(labelled: Sequence[tuple[CaptionedImage, Labels]], part: Part, seed: int) -> list[Sighting]:
+    """The draw does not depend on the count, so stages with like parts share what is stored of them."""
+    fitting = [(item, labels) for item, labels in labelled if part.where.items() <= item.extra.items()]
+    kind = (part.side, part.weather, part.speed)
+    fitting.sort(key=lambda each: hashlib.sha256(ascii((seed, kind, each[0].id)).encode()).digest())
+    return [Sighting(*each, part.weather, seed, part.side, part.speed, part.encode) for each in fitting[: part.photos]]
+
+
+def _outlasts_weather(question: Question) -> bool:
+    return named_in(question.question).isdisjoint((*WEATHERS, "night")) and not _ABOUT_THE_AIR.search(question.question)

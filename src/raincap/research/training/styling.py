@@ -1,0 +1,96 @@
+"""The style stage: the decoder learns to write one plain sentence about the scene, and to answer yes or no."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from raincap.datasets.captions import CaptionedImage
+from raincap.datasets.labels import read_labels
+from raincap.model.folder import ModelFolder
+from raincap.networks.backbone import Backbone, Prediction, load_backbone
+from raincap.networks.encoders import Encoder, Prepared, require_method
+from raincap.networks.pixels import to_square
+from raincap.research.training.feature_store import SightingStore
+from raincap.research.training.losses import answer_loss
+from raincap.research.training.recipe import StyleSchedule
+from raincap.research.training.sightings import Sighting, Sightings
+from raincap.research.training.stage import Batch, Losses, Progress, SplitStage
+
+
+class SceneFeatures(SightingStore):
+    """`matched`'s features [L, D]. A model with a gate restores only the photos that had weather added."""
+
+    def __init__(self, folder: ModelFolder, sightings: Sequence[Sighting]) -> None:
+        require_method(folder, "matched")
+        self.folder, self.gate, self.match = folder, folder.digest("gate"), folder.digest("match")
+        self.backbones = {speed: load_backbone(folder, speed) for speed in {each.speed for each in sightings}}
+        self.encoders: dict[str, Encoder] = {}
+        super().__init__(folder.path, sightings)
+
+    def depends_on(self, sighting: Sighting) -> str:
+        backbone = self.backbones[sighting.speed]
+        restoring = None if self._as_it_came(sighting) else (self.gate, self.folder.manifest.clear_below)
+        return repr((self.match, backbone.encoder_id, backbone.source_id, backbone.quick_size, restoring))
+
+    def compute(self, number: int, device: torch.device) -> Tensor:
+        sighting = self.sightings[number]
+        if sighting.speed not in self.encoders:
+            backbone = self.backbones[sighting.speed].to(device)
+            self.encoders[sighting.speed] = Encoder(self.folder, backbone, "matched", device)
+        encoder, photo = self.encoders[sighting.speed], sighting.shown()
+        if self._as_it_came(sighting):
+            return encoder.encode(Prepared(to_square(photo, encoder.backbone.quick_size), adapted=True))
+        return encoder.encode(encoder.prepare(photo))
+
+    def _as_it_came(self, sighting: Sighting) -> bool:
+        return bool(self.gate) and sighting.weather is None
+
+
+def each_once(items: Sequence[CaptionedImage], schedule: StyleSchedule, weather: str, seed: int) -> Sightings:
+    """For a schedule with no mix: every photo, at each of the speeds in turn, and most of them in weather."""
+    sightings = []
+    for index, (item, labels) in enumerate(zip(items, read_labels(items), strict=True)):
+        clear = np.random.default_rng([seed, index]).random() < schedule.clear
+        speed = schedule.speeds[index % len(schedule.speeds)]
+        sightings.append(Sighting(item, labels, None if clear else weather, seed, speed=speed))
+    return Sightings.in_order(sightings, schedule)
+
+
+class StyleStage(SplitStage):
+    schedule: StyleSchedule
+
+    def __init__(
+        self, backbone: Backbone, style: nn.Module, sightings: Sightings, store: SceneFeatures, schedule: StyleSchedule
+    ) -> None:
+        super().__init__(len(sightings.all), schedule, sightings.held_out)
+        self.backbone, self.trained, self.sightings, self.store = backbone, style, sightings.all, store
+
+    def example(self, index: int, validation: bool, rng: np.random.Generator) -> Batch:
+        index = self.place(index, validation)
+        return {"features": self.store[index], "index": torch.tensor(index)}
+
+    def forward(self, batch: Batch, progress: Progress) -> Losses:
+        each = [
+            self._losses(features, self.sightings[index])
+            for features, index in zip(batch["features"], batch["index"].tolist(), strict=True)
+        ]
+        return {name: torch.stack([losses[name] for losses in each]).mean() for name in each[0]}
+
+    def _losses(self, features: Tensor, sighting: Sighting) -> Losses:
+        terms, _ = word_losses(self.backbone, self.trained, features, sighting)
+        if not self.backbone.settings.answers:
+            return {"loss": terms["captions"]}
+        return {"loss": terms["captions"] + self.schedule.questions * terms["answers"], **terms}
+
+
+def word_losses(
+    backbone: Backbone, style: nn.Module, features: Tensor, sighting: Sighting
+) -> tuple[Losses, Prediction]:
+    """The cross-entropy of a photo's captions and of its answers, given its features [L, D], and what was predicted."""
+    asked = sighting.labels.questions if backbone.settings.answers else ()
+    said = backbone.predict(features, sighting.captions, style, [each.question for each in asked])
+    answers = answer_loss(said.answers, [each.answer for each in asked])
+    return {"captions": F.cross_entropy(said.logits, said.tokens), "answers": answers}, said
