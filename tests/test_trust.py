@@ -9,7 +9,8 @@ from PIL import Image
 from skimage import data
 
 import raincap
-from raincap.model.confidence import NOTHING_TO_SEE, is_blank
+from raincap.model.caption import NOTHING_TO_SEE
+from raincap.model.confidence import is_blank
 
 
 def noise(mean, deviation, shape=(240, 320, 3)):

@@ -19,7 +19,7 @@ MOVED: dict[str, tuple[str, ...]] = {
     "models.folder": ("model.folder",),
     "models.sentences": ("model.sentences",),
     "models.settings": ("model.settings",),
-    "models.trust": ("model.confidence",),
+    "models.trust": ("model.confidence", "model.caption"),
 }
 RENAMED = {"NewEncoder": "MatchedEncoder"}
 

@@ -9,8 +9,6 @@ from raincap.facts import WEATHERS, Reading, named_in
 from raincap.model.sentences import Sentence
 from raincap.model.settings import ConfidenceSettings
 
-NOTHING_TO_SEE = "Nothing can be made out in this image."
-
 _LEAST_CONTRAST = 0.2  # grey levels
 _LEAST_SLOPE = 0.38  # On training photos in heavy weather it stays above 0.45; noise has 0.25 to 0.31.
 
