@@ -31,10 +31,9 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 import raincap
 from raincap.media.files import find_images
 from raincap.media.images import load_image, to_float
-from raincap.video.combining import combine_burst
-from raincap.video.files import VideoFile
-from raincap.video.sampling import BURST_FRAMES, sample
+from raincap.video.files import BURST_FRAMES, VideoFile, sample
 from raincap.video.scenes import Scene
+from raincap.video.selection import combine_burst
 from raincap.weather.depth import prior_depth
 from raincap.weather.presets import find_preset
 from raincap.weather.synthesis import render

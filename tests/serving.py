@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from PIL import Image, ImageOps
 
 from raincap.media.images import load_image
-from raincap.server.running import Server, bind
+from raincap.server.app import Server, bind
 from raincap.server.settings import Settings
 
 

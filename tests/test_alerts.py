@@ -15,8 +15,8 @@ from watchers import Lookout, captions, read_rows, receiver, until, upload, watc
 
 from raincap.cameras import camera as camera_rows
 from raincap.cameras import webhook
+from raincap.cameras.camera import Trigger
 from raincap.cameras.journal import Journal
-from raincap.cameras.rules import Trigger
 from raincap.cameras.settings import Rule
 from raincap.video import folders
 

@@ -19,7 +19,7 @@ from raincap.errors import UsageError
 from raincap.media.locks import locked
 from raincap.media.video import is_video
 from raincap.video import VideoError, caption_video
-from raincap.video.sampling import sample
+from raincap.video.files import sample
 
 THREE_SHOTS = [scene(RED)] * 20 + [scene(GREEN)] * 10 + [scene(BLUE)] * 15
 TIMELINE = [(0, 2, "red"), (2, 3, "green"), (3, 4.5, "blue")]

@@ -3,8 +3,8 @@ import pytest
 from conftest import draw_scene
 from PIL import Image
 
-from raincap.video.combining import combine_burst
 from raincap.video.scenes import ChangeDetector, Scene
+from raincap.video.selection import combine_burst
 from raincap.weather.streaks import NoiseStreaks, Particles
 from raincap.weather.synthesis import Weather, render
 

@@ -21,7 +21,7 @@ from conftest import run_in_process
 from PIL import Image
 
 import raincap
-from raincap.video import VideoError, certificates, folders, streams, watch
+from raincap.video import VideoError, folders, streams, watch
 from raincap.video.urls import without_secrets
 
 LOGIN = f"admin:{quote(PASSWORD, safe='')}"
@@ -182,12 +182,12 @@ def test_a_webcam_that_has_no_frame_yet_is_asked_again(tmp_path, monkeypatch):
 def test_on_windows_a_certificate_is_judged_by_the_systems_store(tmp_path, monkeypatch):
     certificate, store = self_signed(tmp_path / "camera"), [(b"unreadable", "x509_asn", True)]
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
-    monkeypatch.setattr(certificates, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(streams, "sys", SimpleNamespace(platform="win32"))
     monkeypatch.setattr(ssl, "enum_certificates", lambda _: store, raising=False)
     with camera(certificate=certificate) as server:
-        assert "certutil" in certificates.certificate_fault(f"https://{server.host}/", 5)
+        assert "certutil" in streams.certificate_fault(f"https://{server.host}/", 5)
         store.append((ssl.PEM_cert_to_DER_cert(certificate.read_text()), "x509_asn", True))
-        assert certificates.certificate_fault(f"https://{server.host}/", 5) is None
+        assert streams.certificate_fault(f"https://{server.host}/", 5) is None
 
 
 def put(path, content, second):

@@ -4,14 +4,14 @@ import logging
 import math
 import secrets
 from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
 from raincap.cameras.feeds import Sight
-from raincap.cameras.rules import Trigger
-from raincap.cameras.settings import OFFLINE, CameraSettings
+from raincap.cameras.settings import OFFLINE, CameraSettings, Rule
 from raincap.facts import THRESHOLD, named_in
 from raincap.media.results import Result, one_line
 from raincap.video.selection import same_words
@@ -25,6 +25,37 @@ GRACE = 30.0  # seconds for which a camera may be away before the rule "offline"
 Row = dict[str, Any]
 
 _log = logging.getLogger(__name__)
+
+
+@dataclass
+class Trigger:
+    """A rule turns true at `above`, and false only under `below`, so a probability that wavers does not fire it again.
+
+    It fires once each time that it turns true. If that is within the cool-down, it fires afterwards, if still true.
+    """
+
+    rule: Rule
+    true: bool = False
+    told: bool = False  # It has fired since it turned true.
+    fired: float | None = None  # when it last did, by the clock of the frames
+
+    def fires(self, probability: float, now: float) -> bool:
+        self.true = probability >= (self.rule.below if self.true else self.rule.above)
+        self.told &= self.true
+        # Either way round, for the files of a camera whose clock was set back.
+        if not self._owed or (self.fired is not None and abs(now - self.fired) < (self.rule.cooldown or 0)):
+            return False
+        self.told, self.fired = True, now
+        return True
+
+    @property
+    def due(self) -> float | None:
+        """When it would fire with no change in the scene."""
+        return self.fired + (self.rule.cooldown or 0) if self._owed and self.fired is not None else None
+
+    @property
+    def _owed(self) -> bool:
+        return self.true and (bool(self.rule.repeat) or not self.told)
 
 
 class Camera:

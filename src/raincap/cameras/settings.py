@@ -14,7 +14,7 @@ from raincap.errors import UsageError
 from raincap.facts import TAGS, THRESHOLD
 from raincap.model.sentences import Request
 from raincap.speeds import Speed
-from raincap.video.sampling import check_interval
+from raincap.video.files import check_interval
 from raincap.video.scenes import ChangeDetector
 from raincap.video.urls import check_receiver, check_url, without_secrets
 from raincap.video.watching import find_source, is_device

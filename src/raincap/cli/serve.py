@@ -46,7 +46,7 @@ def serve(
     )
     for module in ("fastapi", "prometheus_client", "python_multipart", "uvicorn"):
         import_extra(module, "serve", "The server")
-    from raincap.server.running import Server, bind
+    from raincap.server.app import Server, bind
 
     with bind(host, port) as listener:  # First, so that a port in use never waits for a model.
         if not settings.on_loopback and api_key is None:

@@ -47,8 +47,7 @@ def caption_videos(
     `settings` describes the model that `load` gives, so that a file is resumed only with the same one.
     """
     from raincap.video import VideoError, caption_video
-    from raincap.video.files import VideoFile
-    from raincap.video.sampling import check_interval
+    from raincap.video.files import VideoFile, check_interval
     from raincap.video.scenes import ChangeDetector
 
     check_interval(every)

@@ -18,9 +18,8 @@ from raincap.media.images import load_image
 from raincap.media.results import Result
 from raincap.model import sentences
 from raincap.server import frames
-from raincap.server.metrics import Metrics
 from raincap.server.settings import Settings
-from raincap.server.worker import Ask, Outcome, Worker
+from raincap.server.worker import Ask, Metrics, Outcome, Worker
 
 if TYPE_CHECKING:
     from raincap.captioner import Captioner

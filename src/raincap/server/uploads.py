@@ -1,19 +1,27 @@
 """The routes that take one uploaded photo."""
 
+import math
 from typing import Annotated, Any, TypeVar
 
+import numpy as np
 from fastapi import APIRouter, Query, Request, Response
+from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field
 
 from raincap.errors import UsageError
+from raincap.media.images import ImageSource, from_float, load_image, to_float
 from raincap.model import sentences
 from raincap.server.problems import DOCUMENTED
-from raincap.server.rain import add_rain_by_strength
 from raincap.server.service import Photo, Served
 from raincap.server.worker import Ask
+from raincap.weather.streaks import NoiseStreaks
+from raincap.weather.synthesis import Weather, render
 
 router = APIRouter(responses=DOCUMENTED)
 
+MAX_SIDE = 1600  # of a photo that gets rain. Rendering holds a dozen float copies of it.
+
+_THICKEST = 4.6  # the paper's largest β
 _BINARY = {"type": "string", "format": "binary"}
 _UPLOAD = {
     "requestBody": {
@@ -101,3 +109,14 @@ async def _read(request: Request, options: Chosen) -> tuple[Photo, Chosen]:
         fields = {name: value for name, value in form.items() if isinstance(value, str)}
         photo = Photo(files[0].filename or "the upload", await files[0].read())
     return photo, options.model_validate(options.model_dump() | fields)
+
+
+def add_rain_by_strength(image: ImageSource, strength: float, seed: int = 0) -> Image.Image:
+    """From no rain at 0 to the paper's thickest at 1. With one seed, the streaks stay where they are."""
+    photo = load_image(image, at_least=MAX_SIDE)
+    photo.thumbnail((MAX_SIDE, MAX_SIDE))
+    if strength == 0:
+        return photo
+    streaks = NoiseStreaks(angle=-7, gain=NoiseStreaks.gain * math.sqrt(strength))
+    weather = Weather(beta=_THICKEST * strength, streaks=(streaks,))
+    return from_float(render(to_float(photo), weather, np.random.default_rng(seed)).rainy)

@@ -1,19 +1,26 @@
-"""A video file as frames with times. It opens that one file and nothing else."""
+"""A video file as frames with times, and as a burst of them every so many seconds. It opens that file and no other."""
 
+import io
 import logging
+import math
 import os
 import re
+import struct
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
-from raincap.video.fragments import Mended, damaged_stretches
-from raincap.video.frames import SELF_CONTAINED, Decoder, Frame, VideoError, import_av, open_container
+from raincap.errors import UsageError
+from raincap.video.frames import SELF_CONTAINED, Decoder, Frame, Picture, VideoError, import_av, open_container
 
 Stamped = tuple[float | None, Frame]  # with the seconds on the file's own clock, if it has one
+
+BURST_FRAMES = 7
+BURST_SECONDS = 0.7  # Frames further apart than this are not neighbours.
 
 _PLAYLIST = re.compile(rb"(\xef\xbb\xbf)?\s*(#EXTM3U|ffconcat|v=0|\[playlist\]|<\?xml|<MPD)")
 _MP4 = re.compile(rb"....(ftyp|mdat|wide)", re.DOTALL)
@@ -25,6 +32,7 @@ _RUN_UP = 5.0  # seconds before the wanted frame, so that the frames it depends 
 _BY_INDEX = {"fflags": "+genpts+sortdts"}
 _LOOK_AHEAD, _MOST_ERRORS = 4, 1000
 _USUAL_RATE, _ROUNDING = 25, 1e-6
+_BLOCK = 1 << 20  # bytes
 
 _log = logging.getLogger(__name__)
 
@@ -180,3 +188,86 @@ def _without_strays(frames: Iterator[Stamped]) -> Iterator[Stamped]:
         ):
             yield time, frame
             before = time
+
+
+@dataclass
+class Sample:
+    start: float
+    end: float  # where the next sample starts, or the video ends
+    burst: list[Picture]  # the sampled frame, then its neighbours from nearest to farthest
+
+
+def check_interval(every: float) -> None:
+    if not 0.001 <= every < math.inf:
+        raise UsageError(f"every must be at least 0.001 seconds, not {every}.")
+
+
+def sample(frames: Iterable[tuple[float, float, Frame]], every: float) -> Iterator[Sample]:
+    """Take the frame that is on screen at each multiple of `every`. Frames are not counted: their rate may vary."""
+    current, due, failure = None, 0.0, None
+    try:
+        for start, end, frame in frames:
+            if current is None or end > due + _ROUNDING:
+                if current:
+                    yield current
+                current = Sample(start, end, [])
+                due = max(1, math.ceil((end - _ROUNDING) / every)) * every
+            current.end = end
+            if len(current.burst) < BURST_FRAMES and start - current.start <= BURST_SECONDS:
+                current.burst.append(frame.picture())
+    except VideoError as error:
+        failure = error
+    if current and current.burst:  # It is empty if its first frame was the failure.
+        yield current
+    if failure:
+        raise failure
+
+
+def damaged_stretches(path: Path) -> list[range]:
+    """Of a fragmented MP4, the bytes from each broken link to the next fragment. Any other file has none.
+
+    Such a file is a chain of boxes, each of which states its size. FFmpeg takes the first broken link for its end.
+    """
+    stretches, fragmented = [], False
+    with path.open("rb") as file:
+        end, place, last, last_kind = file.seek(0, io.SEEK_END), 0, 0, b""
+        while place + 16 <= end:
+            file.seek(place)
+            size, kind, long_size = struct.unpack(">I4sQ", file.read(16))
+            size = long_size if size == 1 else size
+            if kind.isalnum() and 8 <= size <= end - place:
+                fragmented = fragmented or kind == b"moof"
+                place, last, last_kind = place + size, place, kind
+            elif (fragmented or last_kind == b"moov") and (following := _next_fragment(file, place + 16)):
+                stretches.append(range(last if last_kind == b"moof" else place, following))  # Its end may be hit too.
+                place, last_kind = following, b""
+            else:
+                break
+    return stretches
+
+
+def _next_fragment(file: BinaryIO, start: int) -> int | None:
+    while True:
+        file.seek(start)
+        block = file.read(_BLOCK)
+        if (found := block.find(b"moof\0\0\0\x10mfhd", 4)) >= 0:
+            return start + found - 4
+        if len(block) < _BLOCK:
+            return None
+        start += _BLOCK - 16
+
+
+class Mended(io.FileIO):
+    """The file, opened for reading, as if each of the stretches were a `free` box, which every reader skips."""
+
+    def __init__(self, path: Path, stretches: list[range]) -> None:
+        super().__init__(path)
+        self._headers = {each.start: struct.pack(">I4sQ", 1, b"free", len(each)) for each in stretches}
+
+    def read(self, size: Any = -1, /) -> bytes:
+        start, content = self.tell(), bytearray(super().read(size))
+        for place, header in self._headers.items():
+            low, high = max(place, start), min(place + len(header), start + len(content))
+            if low < high:
+                content[low - start : high - start] = header[low - place : high - place]
+        return bytes(content)

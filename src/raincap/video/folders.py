@@ -19,9 +19,8 @@ from raincap.errors import ImageError
 from raincap.media import formats, video
 from raincap.media.images import load_image
 from raincap.media.names import is_hidden
-from raincap.video.files import VideoFile
+from raincap.video.files import BURST_FRAMES, BURST_SECONDS, VideoFile, sample
 from raincap.video.frames import Picture, VideoError, working_size
-from raincap.video.sampling import BURST_FRAMES, BURST_SECONDS, sample
 from raincap.video.sources import Glimpse, Listener, Mark, Marks, Notice, unheard
 
 POLL = 0.25  # seconds

@@ -1,13 +1,18 @@
-"""What is worth a caption, in a file or live: a new scene, and new words for it."""
+"""What is worth a caption, in a file or live: a new scene, with its streaks taken out, and new words for it."""
 
 import re
 from collections.abc import Sequence
 
+import cv2
+import numpy as np
 from PIL import Image
 
-from raincap.video.combining import combine_burst
 from raincap.video.frames import Picture
 from raincap.video.scenes import ChangeDetector, Scene, Zone
+
+_FEWEST_FRAMES = 3
+_MOST_DRIFT = 1.3
+_MOST_MOVING = 0.35  # share of the frame
 
 
 class Selector:
@@ -31,3 +36,29 @@ class Selector:
 
 def same_words(one: str, other: str) -> bool:
     return re.findall(r"\w+", one.casefold()) == re.findall(r"\w+", other.casefold())
+
+
+def combine_burst(burst: Sequence[Picture], scene: Scene) -> Picture:
+    """The burst's first frame without its streaks. What moves stays as it is in that frame, and casts no ghost.
+
+    On a still camera a streak covers a pixel in few frames, so the others show what is behind it. If the camera
+    moves, this is the first frame itself.
+    """
+    first = burst[0]
+    if len(burst) < _FEWEST_FRAMES or any(picture.shape != first.shape for picture in burst):
+        return first
+    moving = scene.moving()
+    if moving.mean() > _MOST_MOVING or scene.drift() > _MOST_DRIFT:
+        return first
+    keep = cv2.dilate(moving.astype(np.float32), np.ones((3, 3), np.uint8))
+    keep = cv2.resize(keep, first.shape[1::-1], interpolation=cv2.INTER_LINEAR)[..., None]
+    return np.rint(keep * first + (1 - keep) * _darker_half(burst)).astype(np.uint8)
+
+
+def _darker_half(burst: Sequence[Picture]) -> np.ndarray:
+    """The mean of each pixel's darker values: streaks only ever add light (Eq. 4), and a mean lowers the noise."""
+    ranked, count = list(burst), len(burst) // 2
+    for low in range(count):  # A selection sort of whole frames is many times faster than np.sort across them.
+        for high in range(low + 1, len(ranked)):
+            ranked[low], ranked[high] = np.minimum(ranked[low], ranked[high]), np.maximum(ranked[low], ranked[high])
+    return np.stack(ranked[:count]).astype(np.float32).mean(0)

@@ -2,19 +2,22 @@
 
 import errno
 import logging
+import socket
+import ssl
 import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Generator, Iterator
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
-from raincap.video.certificates import certificate_fault, tls_options
+from raincap.errors import import_extra
+from raincap.video.files import BURST_FRAMES, BURST_SECONDS
 from raincap.video.frames import SELF_CONTAINED, Decoder, Frame, VideoError, import_av, open_container
-from raincap.video.sampling import BURST_FRAMES, BURST_SECONDS
 from raincap.video.sources import Glimpse, Listener, Notice, unheard
-from raincap.video.urls import check_url, without_secrets
+from raincap.video.urls import check_url, host_and_path, without_secrets
 
 FIRST_RETRY, LONGEST_RETRY = 0.5, 30.0  # seconds
 TIMEOUT = 15.0  # seconds of silence after which the connection counts as lost
@@ -25,6 +28,7 @@ _NETWORK_ONLY = {
     "rtsp_flags": "prefer_tcp",  # Packets lost over UDP smear the picture.
     "analyzeduration": "1000000",  # microseconds
 }
+_PORTS = {"https": 443, "rtsps": 322}
 _POLL = 0.01  # seconds
 _REFUSALS = ("HTTPUnauthorizedError", "HTTPForbiddenError", "HTTPNotFoundError")
 
@@ -166,3 +170,40 @@ class Stream:
                 if time.monotonic() - self._heard >= TIMEOUT:
                     raise
                 self._stop.wait(_POLL)
+
+
+def tls_options(*, verify: bool) -> dict[str, str]:
+    """FFmpeg checks certificates only when asked. These are for every URL, since a plain one may redirect."""
+    return {"tls_verify": "1", "ca_file": _trusted()} if verify else {"tls_verify": "0"}
+
+
+def certificate_fault(url: str, timeout: float) -> str | None:
+    """Why the certificate at `url` is not trusted, which FFmpeg does not say. It sends no password."""
+    scheme = url.partition("://")[0]
+    if scheme not in _PORTS:
+        return None
+    place, context = host_and_path(url), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if sys.platform == "win32":  # FFmpeg leaves the check to Schannel, which reads no file of certificates.
+        remedy = "Add it to Windows' trusted roots with `certutil -user -addstore Root FILE` (not SSL_CERT_FILE)"
+        for certificate, _, _ in ssl.enum_certificates("ROOT"):
+            with suppress(ssl.SSLError):  # The store holds some that OpenSSL cannot parse.
+                context.load_verify_locations(cadata=certificate)
+    else:
+        remedy = "Set SSL_CERT_FILE to a certificate that you trust"
+        try:
+            context.load_verify_locations(_trusted())
+        except OSError:
+            return f"{_trusted()} holds no certificate in PEM format"
+    try:
+        with socket.create_connection((place.hostname, place.port or _PORTS[scheme]), timeout) as connection:
+            context.wrap_socket(connection, server_hostname=place.hostname).close()
+    except ssl.SSLCertVerificationError as error:
+        return f"its certificate is not trusted ({error.verify_message.rstrip('.')}). {remedy}, or pass --insecure"
+    except (OSError, UnicodeError):
+        pass  # FFmpeg's own message will do.
+    return None
+
+
+def _trusted() -> str:
+    """SSL_CERT_FILE, or the system's list. PyAV's FFmpeg would look only where the system that built it kept one."""
+    return ssl.get_default_verify_paths().cafile or import_extra("certifi", "video", "Watching a stream").where()

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING
 from PIL import Image
 
 from raincap.errors import ImageError, UsageError
-from raincap.video.files import VideoFile
+from raincap.video.files import VideoFile, check_interval, sample
 from raincap.video.frames import VideoError
-from raincap.video.sampling import check_interval, sample
 from raincap.video.scenes import Zone
 from raincap.video.selection import Selector, same_words
 

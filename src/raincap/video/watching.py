@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from raincap.errors import UsageError
+from raincap.video.files import check_interval
 from raincap.video.folders import Folder
 from raincap.video.frames import VideoError
-from raincap.video.sampling import check_interval
 from raincap.video.scenes import Zone
 from raincap.video.selection import Selector, same_words
 from raincap.video.streams import Stream
