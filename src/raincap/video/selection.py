@@ -8,9 +8,8 @@ import numpy as np
 from PIL import Image
 
 from raincap.video.frames import Picture
-from raincap.video.scenes import ChangeDetector, Scene, Zone
+from raincap.video.scenes import FEWEST_FRAMES, ChangeDetector, Scene, Zone, ranked
 
-_FEWEST_FRAMES = 3
 _MOST_DRIFT = 1.3
 _MOST_MOVING = 0.35  # share of the frame
 
@@ -45,20 +44,13 @@ def combine_burst(burst: Sequence[Picture], scene: Scene) -> Picture:
     moves, this is the first frame itself.
     """
     first = burst[0]
-    if len(burst) < _FEWEST_FRAMES or any(picture.shape != first.shape for picture in burst):
+    if len(burst) < FEWEST_FRAMES or any(picture.shape != first.shape for picture in burst):
         return first
     moving = scene.moving()
     if moving.mean() > _MOST_MOVING or scene.drift() > _MOST_DRIFT:
         return first
     keep = cv2.dilate(moving.astype(np.float32), np.ones((3, 3), np.uint8))
     keep = cv2.resize(keep, first.shape[1::-1], interpolation=cv2.INTER_LINEAR)[..., None]
-    return np.rint(keep * first + (1 - keep) * _darker_half(burst)).astype(np.uint8)
-
-
-def _darker_half(burst: Sequence[Picture]) -> np.ndarray:
-    """The mean of each pixel's darker values: streaks only ever add light (Eq. 4), and a mean lowers the noise."""
-    ranked, count = list(burst), len(burst) // 2
-    for low in range(count):  # A selection sort of whole frames is many times faster than np.sort across them.
-        for high in range(low + 1, len(ranked)):
-            ranked[low], ranked[high] = np.minimum(ranked[low], ranked[high]), np.maximum(ranked[low], ranked[high])
-    return np.stack(ranked[:count]).astype(np.float32).mean(0)
+    # Streaks only ever add light (Eq. 4), so each pixel's darker values are the true ones. Their mean has less noise.
+    behind = np.mean(ranked(burst)[: len(burst) // 2], 0, np.float32)
+    return np.rint(keep * first + (1 - keep) * behind).astype(np.uint8)
