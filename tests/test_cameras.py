@@ -8,11 +8,15 @@ import signal
 import socket
 import sqlite3
 import threading
+import time
+from collections import Counter
 from contextlib import closing
+from functools import partial
 from itertools import islice, repeat
 from pathlib import Path
 from urllib.parse import quote
 
+import numpy as np
 import pytest
 from clips import BLUE, GREEN, PASSWORD, RED, YELLOW, camera, jpeg, scene, write_clip
 from conftest import run_in_process
@@ -22,6 +26,7 @@ from watchers import Lookout, captions, process, read_rows, receiver, until, upl
 import raincap
 from raincap.cameras import feeds, journal
 from raincap.video import folders, streams, watch
+from raincap.video.selection import Selector
 
 LOGIN = f"admin:{quote(PASSWORD, safe='')}"
 NAMES = ["red", "green", "blue", "yellow"]
@@ -162,7 +167,7 @@ def test_a_busy_camera_and_dead_ones_hold_up_no_other(gate, tmp_path, caplog):
 
     def noting(turns, name, item):
         put(turns, name, item)
-        if name == str(yard) and isinstance(item, feeds.Sight):
+        if name == str(yard) and isinstance(item, feeds.ChosenFrame):
             queued.set()
 
     with socket.socket() as silent, camera() as refusing, pytest.MonkeyPatch.context() as patch:
@@ -178,11 +183,65 @@ def test_a_busy_camera_and_dead_ones_hold_up_no_other(gate, tmp_path, caplog):
     assert "s3cret" not in json.dumps(rows) + caplog.text and all(row["source"] for row in rows)
 
 
-def test_a_stream_keeps_its_first_and_newest_change_while_the_model_is_busy():
-    turns, sights = feeds.Turns(), [feeds.Sight(None, number) for number in range(5)]
-    for sight in sights:
-        turns.put("gate", sight)
-    assert [turns.take(0), turns.take(0), turns.take(0)] == [("gate", sights[0]), ("gate", sights[4]), None]
+def test_a_visit_is_not_lost_among_other_changes_while_the_model_is_busy(caplog):
+    rng = random.Random(0)
+    for _ in range(200):
+        turns, shown = feeds.Turns(), [level for level in (0, 50, 0) for _ in range(rng.randint(1, 5))]
+        for number, level in enumerate(shown):
+            turns.put("gate", feeds.ChosenFrame(None, number, np.array([level + rng.gauss(0, 3)])))
+        kept = [frame.photo for _, frame in iter(partial(turns.take, 0), None)]
+        assert [shown[number] for number in kept] == [0, 50, 0] and kept[-1] == len(shown) - 1
+    assert "gate: it changes faster" in caplog.text
+
+
+def test_visitors_to_every_camera_during_one_slow_caption_are_each_alerted_once(monkeypatch):
+    go_on, queued, put = threading.Event(), Counter(), feeds.Turns.put
+
+    class Slow(Lookout):
+        def caption(self, photo, **options):
+            assert go_on.wait(60)
+            return super().caption(photo, **options)
+
+    def counting(turns, name, item):
+        put(turns, name, item)
+        queued[name] += isinstance(item, feeds.ChosenFrame)
+
+    monkeypatch.setattr(feeds.Turns, "put", counting)
+    monkeypatch.setattr(streams, "BURST_SECONDS", 0)
+    with camera(repeat([GREEN])) as server:
+        urls = [f"http://{LOGIN}@{server.host}/{name}.jpg" for name in "abc"]
+        with watching(*urls, when="person", cooldown=0, every=0.05, model=Slow()) as rows:
+            for step, colour in enumerate([GREEN, RED, BLUE], 1):
+                server.shows = repeat([colour])
+                until(lambda: sum(count >= step for count in list(queued.values())) == 3)  # noqa: B023
+            go_on.set()
+            until(lambda: captions(rows).count("blue") == 3)
+    alerted = Counter((row["camera"], row["caption"]) for row in rows if "alerts" in row)
+    assert alerted == {(name, "red"): 1 for name in queued}
+
+
+def test_an_upload_that_stalls_for_long_gets_its_row_in_the_end_though_the_scene_is_the_same(gate, monkeypatch):
+    monkeypatch.setattr(folders, "PATIENCE", 0.05)
+    with watching(gate) as rows:
+        upload(gate, "a.jpg", RED)
+        (gate / "b.jpg").write_bytes(jpeg(RED)[:1200])
+        until(lambda: len(rows) == 2)
+        upload(gate, "b.jpg", RED)
+        upload(gate, "c.jpg", BLUE)
+        until(lambda: "c.jpg" in files(rows))
+    assert (events(rows), files(rows)) == (["error"], ["a.jpg", "b.jpg", "c.jpg"])
+
+
+@pytest.mark.parametrize("age", [0, 3600])
+def test_cool_downs_in_a_clip_go_by_its_own_clock_and_cost_one_caption_each(gate, tmp_path, age):
+    os.utime(clip := write_clip(tmp_path / "a.mp4", [scene(RED)] * 70), (time.time() - age,) * 2)
+    clip.rename(gate / "a.mp4")
+    upload(gate, "b.jpg", BLUE, time.time() + 1)
+    with watching(
+        gate, backlog=True, every=1, when="person", repeat=True, cooldown=2.5, model=(model := Lookout())
+    ) as rows:
+        until(lambda: "blue" in captions(rows))
+    assert [row["start"] for row in rows if "alerts" in row] == [0, 3, 6] and len(model.photos) == 4
 
 
 def test_a_camera_that_drops_and_returns_gets_one_row_for_each():
@@ -207,7 +266,7 @@ def test_a_fault_in_one_folder_costs_one_file_and_it_comes_back(gate, tmp_path, 
     (tmp_path / "yard").mkdir()
     with watching(gate, tmp_path / "yard") as rows:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(feeds.Selector, "choose", lambda *_: 1 / 0)
+            patch.setattr(Selector, "choose", lambda *_: 1 / 0)
             upload(gate, "a.jpg", RED)
             until(lambda: events(rows))
         upload(gate, "b.jpg", BLUE)
@@ -234,8 +293,8 @@ def test_a_still_scene_is_captioned_again_only_at_each_refresh():
 
 @pytest.mark.parametrize("zones, looks", [({}, 3), ({"zones": [[0, 0, 0.5, 1]]}, 2), ({"ignore": [[0.5, 0, 1, 1]]}, 2)])
 def test_zones_say_where_a_change_counts(gate, zones, looks, monkeypatch):
-    looked, choose = [], feeds.Selector.choose
-    monkeypatch.setattr(feeds.Selector, "choose", lambda *given: (choose(*given), looked.append(1))[0])
+    looked, choose = [], Selector.choose
+    monkeypatch.setattr(Selector, "choose", lambda *given: (choose(*given), looked.append(1))[0])
     with watching(gate, model=(model := Lookout()), **zones) as rows:
         picture = scene(GREEN).copy()
         for step, (columns, colour) in enumerate([(slice(0), 0), (slice(96, 120), 255), (slice(20, 66), (0, 0, 255))]):

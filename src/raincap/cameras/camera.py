@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
-from raincap.cameras.feeds import Sight
+from raincap.cameras.feeds import ChosenFrame
 from raincap.cameras.settings import OFFLINE, CameraSettings, Rule
 from raincap.facts import THRESHOLD, named_in
 from raincap.media.results import Result, one_line
@@ -79,10 +79,10 @@ class Camera:
         times = (each.due for each in self._triggers if each.rule.condition != OFFLINE)
         return min((time for time in times if time is not None), default=math.inf)
 
-    def see(self, sight: Sight, captioner: "Captioner", method: str) -> tuple[Row, bool]:
+    def caption_row(self, frame: ChosenFrame, captioner: "Captioner", method: str) -> tuple[Row, bool]:
         """The row for a frame, and whether it is news."""
-        glimpse = sight.glimpse
-        result, answers = self._ask(sight.photo, captioner, method)
+        glimpse = frame.glimpse
+        result, answers = self._ask(frame.photo, captioner, method)
         row = {"time": _stamp(glimpse.time), "source": glimpse.origin, **result.fields(), "camera": self.name}
         if glimpse.start is not None:
             row["start"] = round(glimpse.start, 3)
@@ -91,15 +91,14 @@ class Camera:
                 question: {"answer": each.text, "probability": each.probability} for question, each in answers.items()
             }
         if not result.blank:  # A dead picture says neither that the flood is over nor that it is not.
-            now = glimpse.time.timestamp() + (glimpse.start or 0)
-            self._judge(row, self._probabilities(result, answers), now, result.text)
+            self._judge(row, self._probabilities(result, answers), glimpse.seconds, result.text)
         holding = [tag for tag, probability in result.tags.items() if probability >= THRESHOLD]
         said = " ".join([result.text, *holding, *(each.text for each in answers.values())])
         news = glimpse.upload or "alerts" in row or self._said is None or not same_words(self._said, said)
         self._said = said
         return row, news
 
-    def hear(self, notice: Notice, *, lasting: bool = False) -> tuple[Row, bool]:
+    def event_row(self, notice: Notice, *, lasting: bool = False) -> tuple[Row, bool]:
         """The row for a notice, and whether it is news. `lasting` says that the camera will not be back soon."""
         row = {"time": _stamp(notice.time), "source": notice.origin, "camera": self.name, "event": notice.event}
         row |= notice.details  # type: ignore[arg-type]

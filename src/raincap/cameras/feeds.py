@@ -1,69 +1,76 @@
 """A thread for each camera looks for changes, and the cameras take turns at the one model."""
 
+import logging
 import math
 import threading
 import time
-from collections import deque
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from raincap.cameras.settings import CameraSettings
 from raincap.video.folders import Folder
-from raincap.video.selection import Selector
+from raincap.video.scenes import Map
 from raincap.video.sources import Glimpse, Mark, Notice
 from raincap.video.streams import Stream
 from raincap.video.watching import find_source, is_device
 
 SECOND_CHANCE = 900.0  # seconds before a camera that refused us is tried again
+MOST_WAITING = 3  # frames of one stream: enough for before, during and after a visit
+
+_log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Sight:
+@dataclass(frozen=True, eq=False)
+class ChosenFrame:
     """A frame that is worth a caption."""
 
-    glimpse: Glimpse  # without its frames
+    glimpse: Glimpse  # without its burst
     photo: Image.Image
+    outline: Map
+    done: threading.Event = field(default_factory=threading.Event)
 
 
-Item = Sight | Notice | Exception  # An exception says that the feed has given up.
+Item = ChosenFrame | Notice | Exception  # An exception says that the feed has given up.
 
 
 class Turns:
     """A queue for each camera. The camera that has gone longest without the model is served first."""
 
     def __init__(self) -> None:
-        self._queues: dict[str, deque[Item]] = {}  # in the order of their turns
+        self._queues: dict[str, list[Item]] = {}  # in the order of their turns
         self._changed = threading.Condition()
+        self._warned: set[str] = set()
 
     def put(self, camera: str, item: Item) -> None:
-        """At most two sights wait: the first, which may be all that is seen of a passer-by, and the newest."""
+        """If too many frames wait, the one most like the next is dropped. So all that is seen of a passer-by stays."""
         with self._changed:
             if camera not in self._queues:
-                self._queues = {camera: deque(), **self._queues}
+                self._queues = {camera: [], **self._queues}
             queue = self._queues[camera]
-            waiting = [place for place, each in enumerate(queue) if isinstance(each, Sight)]
-            if isinstance(item, Sight) and len(waiting) > 1:
-                del queue[waiting[-1]]
             queue.append(item)
-            self._changed.notify_all()
-
-    def is_taken(self, camera: str, timeout: float) -> bool:
-        with self._changed:
-            return self._changed.wait_for(lambda: not self._queues[camera], timeout)
+            frames = [each for each in queue if isinstance(each, ChosenFrame)]
+            if len(frames) > MOST_WAITING:
+                alike = min(pairwise(frames), key=lambda pair: np.square(pair[0].outline - pair[1].outline).sum())
+                queue.remove(alike[0])
+                if camera not in self._warned:
+                    self._warned.add(camera)
+                    _log.warning("%s: it changes faster than the model captions, so like frames are skipped", camera)
+            self._changed.notify()
 
     def take(self, timeout: float) -> tuple[str, Item] | None:
         with self._changed:
             if not self._changed.wait_for(lambda: any(self._queues.values()), timeout):
                 return None
             camera = next(name for name, queue in self._queues.items() if queue)
-            item = self._queues[camera].popleft()
-            if isinstance(item, Sight):
+            item = self._queues[camera].pop(0)
+            if isinstance(item, ChosenFrame):
                 self._queues[camera] = self._queues.pop(camera)
-            self._changed.notify_all()
             return camera, item
 
 
@@ -73,7 +80,7 @@ class Feed:
     def __init__(self, name: str, settings: CameraSettings, turns: Turns) -> None:
         self.name, self._settings, self._turns = name, settings, turns
         self.source = self._find()
-        self.look_by = math.inf  # A frame from this time on is captioned even if nothing has changed.
+        self.due = math.inf  # A frame from this second of its clock on is captioned even if nothing has changed.
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="raincap-feed", daemon=True)
 
@@ -116,20 +123,16 @@ class Feed:
                     self.source = self._find()
 
     def _follow(self) -> None:
-        settings, selector, stale = self._settings, None, math.inf
+        settings, selector, stale = self._settings, self._settings.selector(), math.inf
         with closing(self.source.glimpses(settings.every, settings.retries)) as glimpses:
             for glimpse in glimpses:
                 # Rain, fog and dusk are by design no change of scene, so now and then we start afresh.
-                if selector is None or glimpse.upload or time.monotonic() >= stale or time.time() >= self.look_by:
-                    selector = Selector(
-                        combine=settings.combine,
-                        sensitivity=settings.sensitivity,
-                        zones=settings.zones,
-                        ignore=settings.ignore,
-                    )
+                if glimpse.upload or time.monotonic() >= stale or glimpse.seconds >= self.due:
+                    selector.forget()
                 if photo := selector.choose(glimpse.burst):
-                    stale, self.look_by = time.monotonic() + (settings.refresh or math.inf), math.inf
-                    self._turns.put(self.name, Sight(replace(glimpse, burst=[]), photo))
-                    while isinstance(self.source, Folder) and not self._turns.is_taken(self.name, 0.2):
+                    stale, self.due = time.monotonic() + (settings.refresh or math.inf), math.inf
+                    frame = ChosenFrame(replace(glimpse, burst=[]), photo, selector.outline())
+                    self._turns.put(self.name, frame)
+                    while isinstance(self.source, Folder) and not frame.done.wait(0.2):
                         if self._stop.is_set():
                             return

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from PIL import Image
 
 from raincap.cameras.camera import Camera, Row, as_text
-from raincap.cameras.feeds import Feed, Sight, Turns
+from raincap.cameras.feeds import ChosenFrame, Feed, Turns
 from raincap.cameras.journal import Journal
 from raincap.cameras.mqtt import Mqtt
 from raincap.cameras.settings import Settings, slug
@@ -82,28 +82,29 @@ class Service:
         captions = 0
         while not self._stopping and captions != count:
             match self._turns.take(0.2):
-                case name, Sight() as sight:
-                    captions += self._caption(self._cameras[name], sight, captioner)
+                case name, ChosenFrame() as frame:
+                    captions += self._caption(self._cameras[name], frame, captioner)
+                    frame.done.set()
                 case name, Notice() as notice:
                     if notice.event == "online":
                         self.failures.pop(name, None)
-                    self._tell(*self._cameras[name].hear(notice), notice.marks)
+                    self._publish(*self._cameras[name].event_row(notice), notice.marks)
                 case name, Exception() as error:
                     self._give_up(self._cameras[name], error)
 
-    def _caption(self, camera: Camera, sight: Sight, captioner: "Captioner") -> bool:
-        glimpse = sight.glimpse
+    def _caption(self, camera: Camera, frame: ChosenFrame, captioner: "Captioner") -> bool:
+        glimpse = frame.glimpse
         self.failures.pop(camera.name, None)
         try:
-            row, news = camera.see(sight, captioner, self._settings.method)
+            row, news = camera.caption_row(frame, captioner, self._settings.method)
         except ImageError as error:
             _log.warning("%s: %s", glimpse.origin, error)
-            self._tell(*camera.hear(Notice("error", glimpse.origin, {"error": str(error)})), glimpse.marks)
+            self._publish(*camera.event_row(Notice("error", glimpse.origin, {"error": str(error)})), glimpse.marks)
             return False
-        self._feeds[camera.name].look_by = camera.due
+        self._feeds[camera.name].due = camera.due
         if "alerts" in row and self._settings.save:
-            _save(sight.photo, self._settings.save, row)
-        self._tell(row, news, glimpse.marks)
+            _save(frame.photo, self._settings.save, row)
+        self._publish(row, news, glimpse.marks)
         return news
 
     def _give_up(self, camera: Camera, error: Exception) -> None:
@@ -111,12 +112,12 @@ class Service:
         # Another library's error may quote the URL.
         cause = str(error).removeprefix(f"{origin}: ") if isinstance(error, RaincapError) else type(error).__name__
         self.failures[camera.name] = error
-        self._tell(*camera.hear(Notice("offline", origin, {"cause": cause}), lasting=True), None)
+        self._publish(*camera.event_row(Notice("offline", origin, {"cause": cause}), lasting=True), None)
         if len(self.failures) == len(self._cameras):
             raise error
         _log.warning("%s: %s; going on with the other cameras", origin, cause)
 
-    def _tell(self, row: Row, news: bool, marks: Marks | None) -> None:
+    def _publish(self, row: Row, news: bool, marks: Marks | None) -> None:
         name = row["camera"]
         facts: dict[str, Any] = {}
         if (state := self._cameras[name].state()) != self._kept[name]:

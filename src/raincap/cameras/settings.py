@@ -15,7 +15,7 @@ from raincap.facts import TAGS, THRESHOLD
 from raincap.model.sentences import Request
 from raincap.speeds import Speed
 from raincap.video.files import check_interval
-from raincap.video.scenes import ChangeDetector
+from raincap.video.selection import Selector
 from raincap.video.urls import check_receiver, check_url, without_secrets
 from raincap.video.watching import find_source, is_device
 
@@ -25,8 +25,13 @@ _LARGEST_FILE = 1_000_000  # bytes
 _RELEASE = 0.6  # A rule is false again below this share of its threshold.
 _ADDED = ("when", "questions")  # These lists add up. Any other setting replaces the more general one.
 
+
+def _as_list(given: Any) -> list[Any]:
+    return given if isinstance(given, list) else [given]
+
+
 _Item = TypeVar("_Item")
-_Listed = Annotated[list[_Item], BeforeValidator(lambda given: given if isinstance(given, list) else [given])]
+_Listed = Annotated[list[_Item], BeforeValidator(_as_list)]
 _Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
@@ -67,7 +72,7 @@ class Rule(_Table):
         return self.condition not in (*TAGS, OFFLINE)
 
 
-class Looking(_Table):
+class CameraOptions(_Table):
     """What may be set for one camera or for all."""
 
     every: float = 1.0
@@ -90,13 +95,16 @@ class Looking(_Table):
     @model_validator(mode="after")
     def _check(self) -> Self:
         check_interval(self.every)
-        ChangeDetector(sensitivity=self.sensitivity, zones=self.zones, ignore=self.ignore)
+        self.selector()
         for prompt in (self.prompt, *self.questions):
             Request(prompt)
         return self
 
+    def selector(self) -> Selector:
+        return Selector(combine=self.combine, sensitivity=self.sensitivity, zones=self.zones, ignore=self.ignore)
 
-class CameraSettings(Looking):
+
+class CameraSettings(CameraOptions):
     source: str = Field(min_length=1, repr=False)
 
     @property
@@ -114,7 +122,7 @@ class CameraSettings(Looking):
         return list(dict.fromkeys([*self.questions, *(rule.condition for rule in self.rules if rule.is_question)]))
 
 
-class Settings(Looking):
+class Settings(CameraOptions):
     cameras: dict[str, CameraSettings] = {}
     output: Path | None = None
     save: Path | None = None
@@ -151,7 +159,7 @@ def gather(sources: Sequence[str], flags: Mapping[str, Any], config: Path | None
             if config
             else "name a camera or a folder to watch, or pass --config"
         )
-    shared = {key: value for key, value in general.items() if key in Looking.model_fields}
+    shared = {key: value for key, value in general.items() if key in CameraOptions.model_fields}
     cameras = {name: _joined(shared, table) for name, table in tables.items()}
     return _validated({**general, "cameras": cameras}, f"{config}: " if config else "")
 
@@ -164,10 +172,8 @@ def slug(name: str) -> str:
 
 
 def _joined(general: Mapping[str, Any], special: Mapping[str, Any]) -> dict[str, Any]:
-    def listed(given: Any) -> list[Any]:
-        return given if isinstance(given, list) else [given]
-
-    return {**general, **special} | {key: listed(general.get(key, [])) + listed(special.get(key, [])) for key in _ADDED}
+    added = {key: _as_list(general.get(key, [])) + _as_list(special.get(key, [])) for key in _ADDED}
+    return {**general, **special, **added}
 
 
 def _read(config: Path) -> dict[str, Any]:

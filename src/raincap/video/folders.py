@@ -175,8 +175,9 @@ class Folder:
             after = Status.of((self.path / name).stat())
             if after != status and after.inode == status.inode:  # It was written to while we read it.
                 return
-        new, self._rested[name] = name not in self._marks, time.monotonic() + every
-        marks = self._note({name: Mark(status.changed, status.size)})
+        new = self._marks.get(name, Mark()).reached < 0  # It may have a mark already, if its upload stalled.
+        self._rested[name] = time.monotonic() + every
+        marks = self._note({name: Mark(status.changed, status.size, reached=0)})
         yield Glimpse(status.time, str(self.path / name), burst, upload=new, marks=marks)
 
     def _clip(self, name: str, status: Status, every: float) -> Iterator[Glimpse]:

@@ -116,7 +116,7 @@ class ChangeDetector:
 
 
 def ranked(frames: Iterable[NDArray[Any]]) -> list[NDArray[Any]]:
-    """Each pixel's values from lowest to highest. Sorting whole frames is many times faster than np.sort across them."""
+    """Each pixel's values from lowest to highest. Swapping whole frames is far faster than np.sort across them."""
     ranks = list(frames)
     for low, high in combinations(range(len(ranks)), 2):
         ranks[low], ranks[high] = np.minimum(ranks[low], ranks[high]), np.maximum(ranks[low], ranks[high])

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from raincap.video.frames import Picture
-from raincap.video.scenes import FEWEST_FRAMES, ChangeDetector, Scene, Zone, ranked
+from raincap.video.scenes import FEWEST_FRAMES, ChangeDetector, Map, Scene, Zone, ranked
 
 _MOST_DRIFT = 1.3
 _MOST_MOVING = 0.35  # share of the frame
@@ -23,6 +23,15 @@ class Selector:
         self._combine = combine
         self._detector = ChangeDetector(sensitivity=sensitivity, zones=zones, ignore=ignore)
         self._chosen: Scene | None = None
+
+    def forget(self) -> None:
+        """Choose the next burst whatever it shows."""
+        self._chosen = None
+
+    def outline(self) -> Map:
+        """The colours of the chosen scene's watched cells, by which two of them can be compared later."""
+        assert self._chosen
+        return self._chosen.cells[self._detector.watched]
 
     def choose(self, burst: Sequence[Picture]) -> Image.Image | None:
         """The photo to caption, or None if the scene is as it was."""

@@ -14,7 +14,7 @@ class Mark(NamedTuple):
     changed: int = -1  # nanoseconds
     size: int = -1
     opening: tuple[int, int] = (0, 0)  # the length and checksum of a clip's first bytes, to know it after it grows
-    reached: float = -1.0  # seconds into a clip
+    reached: float = -1.0  # seconds into a clip; 0 for a photo that has been taken
 
 
 Marks = Mapping[str, Mark | None]  # by the file's name within its folder; None for one that is gone
@@ -30,6 +30,11 @@ class Glimpse:
     start: float | None = None  # seconds into a clip
     upload: bool = False  # It opens a new file, and so deserves a row whatever it shows.
     marks: Marks | None = None  # to be kept once it has been dealt with
+
+    @property
+    def seconds(self) -> float:
+        """Its place on the camera's own clock, by which cool-downs are counted."""
+        return self.time.timestamp() + (self.start or 0)
 
 
 @dataclass(frozen=True)

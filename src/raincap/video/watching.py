@@ -5,7 +5,6 @@ from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -83,15 +82,14 @@ def watch(
     any TLS certificate. Close the generator to let go of the camera.
     """
     check_interval(every)
-    afresh = partial(Selector, combine=combine, sensitivity=sensitivity, zones=zones, ignore=ignore)
-    selector, said = afresh(), None
+    selector, said = Selector(combine=combine, sensitivity=sensitivity, zones=zones, ignore=ignore), ""
     camera = find_source(source, verify=verify, newest_only=newest_only, backlog=backlog)
     with closing(camera.glimpses(every, retries)) as glimpses:
         for glimpse in glimpses:
             if glimpse.upload:
-                selector, said = afresh(), None
+                selector.forget()
             if photo := selector.choose(glimpse.burst):
                 caption = captioner.caption(photo, method=method, prompt=prompt, detail=detail)
-                if said is None or not same_words(said, caption.text):
+                if glimpse.upload or not said or not same_words(said, caption.text):
                     said = caption.text
                     yield LiveCaption(glimpse.time, glimpse.origin, caption, glimpse.start)
