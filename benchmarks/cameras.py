@@ -1,33 +1,38 @@
 """`raincap watch` on eight simulated cameras on loopback, with hang-ups and a `kill -9`.
 
-    python benchmarks/cameras.py [--minutes 30] [--model default] [--photos QUIET EVENT --when person]
+    python benchmarks/cameras.py [--minutes 30] [--model default] [--photos QUIET EVENT --when person] [--keep DIR]
 
 Three cameras send H.264 and one MJPEG, at 640×360 and ten frames a second. Two give snapshots, one uploads photos and
 one clips. All show the quiet photo under falling rain. For the first fifth of the run nothing else happens, and the
-processor's load is measured. Then each shows the event photo for ten seconds now and then, which must fire the rule
-once, and the live ones hang up now and then. At three fifths, the process is killed and started again.
+processor's load is measured. Then each shows the event photo for ten seconds in about every seventy, which must fire
+the rule once, and the live ones hang up now and then. After three fifths, the process is killed while a rule is true
+and uploads wait. More are uploaded, and it is started again.
 
-`--model stand-in` tries the harness without a model: it knows the two photos, and sleeps a second for each caption.
+Before all that, `raincap caption` checks that the model tells the two photos apart. That also fills the model's caches.
+`--model stand-in` tries the service without a model: it knows the two photos, and sleeps two seconds for each caption.
 The exit status is 1 if a check fails. A run of under ten minutes says little about memory.
 """
 
 import argparse
 import io
 import json
+import math
 import os
 import random
 import statistics
+import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from fractions import Fraction
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from itertools import count
+from itertools import count, pairwise
 from pathlib import Path
 
 import av
@@ -36,6 +41,7 @@ import psutil
 from PIL import Image, ImageOps
 
 import raincap
+from raincap.facts import TAGS
 from raincap.media.images import load_image, to_float
 from raincap.media.results import Result
 from raincap.weather.depth import prior_depth
@@ -44,7 +50,9 @@ from raincap.weather.synthesis import render
 
 KINDS = ["h264", "h264", "h264", "mjpeg", "snapshot", "snapshot", "photos", "clips"]
 SIZE, RATE = (640, 360), 10
-EVENT, PAUSE = 10, (20, 100)  # seconds
+RAINCAP = [sys.executable, "-m", "raincap"]
+EVENT, HANG_UP = 10, 2  # seconds
+ON, OFF = 0.5, 0.3  # the probabilities at which a rule turns true, and false again
 MOST_MEMORY, MOST_GROWTH, MOST_LOAD, AIMED_DELAY = 1.2e9, 1.1, 0.25, 5.0
 
 
@@ -93,40 +101,44 @@ class Camera:
     hang_ups: int = 0
     events: list[float] = field(default_factory=list)
     uploads: list[str] = field(default_factory=list)
+    uploading: threading.Lock = field(default_factory=threading.Lock)
 
     @property
     def is_live(self) -> bool:
         return self.kind not in ("photos", "clips")
 
-    def act(self, rng: random.Random, end: float, scale: float) -> None:
-        time.sleep(rng.uniform(0, PAUSE[1] * scale))
+    def act(self, rng: random.Random, end: float, pauses: tuple[float, float]) -> None:
+        time.sleep(rng.uniform(0, min(pauses[1], max(0, end - time.time() - EVENT))))
         while time.time() + EVENT < end:
             self.events.append(time.time())
-            self.show(1)
-            time.sleep(EVENT)
-            self.show(0)
-            pause = rng.uniform(*PAUSE) * scale
-            if self.is_live and rng.random() < 0.5:
-                time.sleep(pause / 2)
-                self.away_until, self.hang_ups, pause = time.time() + 2, self.hang_ups + 1, pause / 2 + 4
-            time.sleep(max(0.0, min(pause, end - time.time())))
+            for scene, seconds in ((1, EVENT), (0, 0)):
+                self.showing = scene
+                self.upload()
+                time.sleep(seconds)
+            pause = min(rng.uniform(*pauses), max(0, end - time.time()))
+            time.sleep(pause / 3)
+            if self.is_live and pause > 5 * HANG_UP and rng.random() < 0.5:
+                self.away_until, self.hang_ups = time.time() + HANG_UP, self.hang_ups + 1
+            time.sleep(2 * pause / 3)
 
-    def show(self, scene: int) -> None:
-        self.showing = scene
+    def upload(self) -> None:
+        """What it shows now, if it is a camera that uploads."""
         if self.is_live:
             return
-        content, suffix = self.footage[scene].jpegs[0], "jpg"
-        if self.kind == "clips":
-            transport = Transport(file := io.BytesIO())
-            for packet in self.footage[scene].packets * 5:
-                transport.write(packet)
-            transport.container.close()
-            content, suffix = file.getvalue(), "ts"
-        self.uploads.append(str(path := self.folder / f"{len(self.uploads):05}.{suffix}"))
-        with path.open("wb", buffering=0) as upload:  # in two parts, as over a network
-            upload.write(content[: len(content) // 2])
-            time.sleep(0.3)
-            upload.write(content[len(content) // 2 :])
+        with self.uploading:
+            footage = self.footage[self.showing]
+            content, suffix = footage.jpegs[0], "jpg"
+            if self.kind == "clips":
+                transport = Transport(file := io.BytesIO())
+                for packet in footage.packets * 5:
+                    transport.write(packet)
+                transport.container.close()
+                content, suffix = file.getvalue(), "ts"
+            self.uploads.append(str(path := self.folder / f"{len(self.uploads):05}.{suffix}"))
+            with path.open("wb", buffering=0) as upload:  # in two parts, as over a network
+                upload.write(content[: len(content) // 2])
+                time.sleep(0.3)
+                upload.write(content[len(content) // 2 :])
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -151,13 +163,14 @@ class Handler(BaseHTTPRequestHandler):
     def stream(self, camera: Camera) -> None:
         self.answer("video/mp2t" if camera.kind == "h264" else "multipart/x-mixed-replace; boundary=next")
         transport, started = Transport(self.wfile) if camera.kind == "h264" else None, time.time()
+        footage, first = None, 0
         for number in count():
             if time.time() < camera.away_until:
                 return
-            if number % RATE == 0:  # A scene begins with a key frame.
-                footage = camera.footage[camera.showing]
+            if footage is not (shown := camera.footage[camera.showing]):  # A scene begins with a key frame.
+                footage, first = shown, number
             if transport:
-                transport.write(footage.packets[number % RATE])
+                transport.write(footage.packets[(number - first) % RATE])
             else:
                 photo = footage.jpegs[number % RATE]
                 self.wfile.write(b"--next\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n" % len(photo))
@@ -183,33 +196,51 @@ class StandIn:
         return to_float(photo.resize((16, 9), Image.Resampling.BOX))
 
     def caption(self, photo: Image.Image, *, method: str, **_: object) -> Result:
-        time.sleep(1)
+        time.sleep(2)
         quiet, event = (np.std(self.sketch(photo) - known) for known in self.known)
-        return Result("A person." if event < quiet else "Nobody.", method, tags={"person": float(event < quiet)})
+        return Result(
+            "The event." if event < quiet else "Quiet.", method, tags=dict.fromkeys(TAGS, float(event < quiet))
+        )
 
 
 def read_rows(path: Path) -> list[dict]:
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
-def start(command: list[str], output: Path, live: set[str]) -> psutil.Popen:
-    """Returns once every live camera has a caption."""
-    before, process = len(read_rows(output)), psutil.Popen(command)
-    with suppress(AttributeError):  # macOS cannot say which cores.
-        process.cpu_affinity(process.cpu_affinity()[:2])
-    while not live <= {row["camera"] for row in read_rows(output)[before:] if "caption" in row}:
-        if process.poll() is not None:
-            sys.exit("raincap watch stopped")
-        time.sleep(0.5)
-    return process
+def check_photos(photos: list[Path], options: argparse.Namespace) -> None:
+    """Stop at once if the model, and not the service, would be what misses events."""
+    command = [*RAINCAP, "caption", *map(str, photos), "--format", "jsonl", "--model", options.model]
+    rows = map(json.loads, subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines())
+    quiet, event = (row["tags"][options.when] for row in rows)
+    print(f"the probability of {options.when}: {quiet:.2f} in the quiet photo, {event:.2f} in the event", flush=True)
+    if not (quiet < OFF and event >= ON):
+        sys.exit(f"they must be under {OFF} and at least {ON}; choose other --photos, --when or --weather")
 
 
-def sample_memory(process: psutil.Popen, end: float) -> list[int]:
-    samples = [process.memory_info().rss]
-    while time.time() < end:
-        time.sleep(0.5)
-        samples.append(process.memory_info().rss)
-    return samples
+class Watcher:
+    """One process of `raincap watch`, and its resident bytes every half second."""
+
+    def __init__(self, command: list[str], output: Path, live: set[str]) -> None:
+        """Returns once every live camera has a caption."""
+        before, self.process, self.memory = len(read_rows(output)), psutil.Popen(command), []
+        with suppress(AttributeError):  # macOS cannot say which cores.
+            self.process.cpu_affinity(self.process.cpu_affinity()[:2])
+        self.wait(time.time() + 300, lambda: live <= captioned(read_rows(output)[before:], "camera").keys())
+
+    def wait(self, end: float, done: Callable[[], bool] = lambda: False) -> None:
+        while time.time() < end and not done():
+            if self.process.poll() is not None:
+                sys.exit("raincap watch stopped")
+            self.memory.append(self.process.memory_info().rss)
+            time.sleep(0.5)
+
+    def worked(self) -> float:
+        return sum(self.process.cpu_times()[:2])
+
+
+def captioned(rows: list[dict], key: str) -> Counter:
+    """Of a clip, only its beginning is counted."""
+    return Counter(row[key] for row in rows if "caption" in row and not row.get("start"))
 
 
 def judge_alerts(cameras: list[Camera], alerts: list[tuple[float, dict]], down: tuple[float, float]) -> dict[str, bool]:
@@ -218,31 +249,44 @@ def judge_alerts(cameras: list[Camera], alerts: list[tuple[float, dict]], down: 
         own = [
             (at, datetime.fromisoformat(row["time"]).timestamp()) for at, row in alerts if row["camera"] == camera.name
         ]
-        for began, following in zip(camera.events, [*camera.events[1:], float("inf")], strict=False):
+        for began, following in pairwise([*camera.events, math.inf]):
             arrivals = [at for at, seen in own if began - 0.1 <= seen < following - 0.1]
             at_restart = down[0] - EVENT < began < down[1]
             if arrivals:
-                (held_up if at_restart else delays).append(arrivals[0] - began)
+                (held_up if at_restart and arrivals[0] > down[0] else delays).append(arrivals[0] - began)
                 extra -= 1
             elif at_restart and camera.is_live:
                 unseen += 1
             else:
                 missed += 1
-    print(f"events: {sum(len(camera.events) for camera in cameras)}, of which {missed} were missed")
-    print(f"around the restart, which took {down[1] - down[0]:.0f} s: {unseen} live events unseen, ", end="")
-    print(f"{len(held_up)} alerted after at most {max(held_up, default=0):.1f} s")
-    median = statistics.median(delays + held_up or [float("inf")])
-    print(
-        f"delay from event to alert: median {median:.1f} s; worst apart from the restart {max(delays, default=0):.1f} s"
-    )
+                print(f"missed: {camera.name} at {datetime.fromtimestamp(began):%T}")
+    median = statistics.median(delays + held_up or [math.inf])
+    print(f"events: {sum(len(camera.events) for camera in cameras)}; alerts: {len(alerts)}")
+    print(f"delay from event to alert: median {median:.1f} s, worst {max(delays + held_up, default=math.inf):.1f} s")
+    print(f"the worst apart from the restart: {max(delays, default=math.inf):.1f} s")
+    print(f"the restart took {down[1] - down[0]:.0f} s; {len(held_up)} alerts waited for it, ", end="")
+    print(f"and {unseen} events on live cameras went unseen")
     return {
-        "no event is missed while it runs": bool(delays) and not missed,
-        f"no alert is sent twice, or for no event ({extra})": not extra,
-        f"the median delay is at most {AIMED_DELAY:g} s": median <= AIMED_DELAY,
+        f"no event is missed while it runs ({missed} were)": bool(delays) and not missed,
+        f"no alert is sent twice, or for no event ({extra} were)": not extra,
+        f"the median delay is at most {AIMED_DELAY:g} s ({median:.1f})": median <= AIMED_DELAY,
     }
 
 
-def run(options: argparse.Namespace, folder: Path, server: ThreadingHTTPServer) -> dict[str, bool]:
+def judge_memory(watchers: list[Watcher]) -> dict[str, bool]:
+    peak = max(size for each in watchers for size in each.memory)
+    quarters = [[np.median(part) for part in np.array_split(each.memory, 4)] for each in watchers]
+    for when, sizes in zip(("before", "after"), quarters, strict=True):
+        print(f"memory in each quarter {when} the kill:", ", ".join(f"{size / 1e6:.0f}" for size in sizes), "MB")
+    growth = max(sizes[3] / sizes[1] for sizes in quarters)
+    return {
+        f"memory stays under {MOST_MEMORY / 1e9:g} GB (at most {peak / 1e9:.2f})": peak < MOST_MEMORY,
+        f"memory is flat from the second quarter to the last ({growth - 1:+.1%})": growth < MOST_GROWTH,
+    }
+
+
+def set_up(options: argparse.Namespace, folder: Path, server: ThreadingHTTPServer) -> tuple[list[Camera], list[str]]:
+    """The cameras, and the command that watches them."""
     if options.photos:
         photos = [load_image(path) for path in options.photos]
     else:
@@ -250,65 +294,69 @@ def run(options: argparse.Namespace, folder: Path, server: ThreadingHTTPServer) 
 
         photos = [Image.fromarray(data.coffee()), Image.fromarray(data.astronaut())]
     footage = tuple(Footage(photo, options.weather) for photo in photos)
+    stills = [folder / f"{scene}.jpg" for scene in (0, 1)]
+    for still, each in zip(stills, footage, strict=True):
+        still.write_bytes(each.jpegs[0])
     cameras = [Camera(f"{kind}-{number}", kind, folder / kind, footage) for number, kind in enumerate(KINDS)]
     server.cameras, server.alerts = {camera.name: camera for camera in cameras}, []
-    address, output, config = f"http://127.0.0.1:{server.server_port}", folder / "rows.jsonl", folder / "cameras.toml"
-    lines = [f"when = {json.dumps(options.when)}", "cooldown = 5", f"webhook = '{address}'", "output = 'rows.jsonl'"]
+    address, config = f"http://127.0.0.1:{server.server_port}", folder / "cameras.toml"
+    lines = [f"when = '{options.when}'", "cooldown = 5", f"webhook = '{address}'", "output = 'rows.jsonl'"]
     for camera in cameras:
         camera.folder.mkdir(exist_ok=True)
         url = f"{address}/{camera.name}{'.jpg' if camera.kind == 'snapshot' else ''}"
         lines += [f"[cameras.{camera.name}]", f"source = '{url if camera.is_live else camera.folder}'"]
     config.write_text("\n".join(lines))
-    command = [sys.executable, "-m", "raincap", "watch", "--config", str(config), "--model", options.model]
     if options.model == "stand-in":
-        for scene in (0, 1):
-            (folder / f"{scene}.jpg").write_bytes(footage[scene].jpegs[0])
-        command = [sys.executable, __file__, *command[3:-1], str(folder)]
+        return cameras, [sys.executable, __file__, "watch", "--config", str(config), "--model", str(folder)]
+    check_photos(stills, options)
+    return cameras, [*RAINCAP, "watch", "--config", str(config), "--model", options.model]
 
-    live, length = {camera.name for camera in cameras if camera.is_live}, 60 * options.minutes
-    process = start(command, output, live)
-    began, worked = time.time(), sum(process.cpu_times()[:2])
-    memory = sample_memory(process, began + length / 5)
-    load = (sum(process.cpu_times()[:2]) - worked) / (time.time() - began)
-    scale = min(1.0, max(0.3, options.minutes / 10))  # A short run has its events closer together.
+
+def run(options: argparse.Namespace, folder: Path, server: ThreadingHTTPServer) -> dict[str, bool]:
+    cameras, command = set_up(options, folder, server)
+    live, output = {camera.name for camera in cameras if camera.is_live}, folder / "rows.jsonl"
+    first = Watcher(command, output, live)
+    began, length, worked = time.time(), 60 * options.minutes, first.worked()
+    first.wait(began + length / 5)
+    load = (first.worked() - worked) / (time.time() - began)
+
     actors = [
-        threading.Thread(target=camera.act, args=(random.Random(number), began + length, scale), daemon=True)
+        threading.Thread(target=camera.act, args=(random.Random(number), began + length, options.pause), daemon=True)
         for number, camera in enumerate(cameras)
     ]
     for actor in actors:
         actor.start()
-    runs = [sample_memory(process, began + length * 3 / 5)]
-    process.kill()
-    process.wait()
-    killed, process = time.time(), start(command, output, live)
+    first.wait(began + length * 3 / 5)
+    alerted = len(server.alerts)
+    first.wait(began + length * 4 / 5, lambda: any(row["camera"] in live for _, row in server.alerts[alerted:]))
+    for camera in cameras:
+        camera.upload()
+    first.process.kill()
+    first.process.wait()
+    killed = time.time()
+    for camera in cameras:
+        camera.upload()
+    second = Watcher(command, output, live)
     down = killed, time.time()
-    runs.append(sample_memory(process, began + length))
-    for actor in actors:
-        actor.join()
-    uploads, deadline = {name for camera in cameras for name in camera.uploads}, time.time() + 60
-    while not uploads <= {row["source"] for row in read_rows(output)} and time.time() < deadline:
-        time.sleep(0.5)
-    time.sleep(AIMED_DELAY)
-    process.terminate()
-    status, rows = process.wait(60), read_rows(output)
+    second.wait(math.inf, lambda: time.time() >= began + length and not any(each.is_alive() for each in actors))
+    uploads = {name for camera in cameras for name in camera.uploads}
+    second.wait(time.time() + 60, lambda: uploads <= captioned(read_rows(output), "source").keys())
+    second.wait(time.time() + 2 * AIMED_DELAY)
+    second.process.terminate()
+    status, rows = second.process.wait(60), read_rows(output)
 
-    captioned = Counter((row["source"], row.get("start", 0)) for row in rows if "caption" in row)
-    wrong = sum(captioned[name, 0] != 1 for name in uploads)
+    counts = captioned(rows, "source")
+    lost, repeated = sum(counts[name] == 0 for name in uploads), sum(counts[name] > 1 for name in uploads)
     drops = sum(row.get("event") == "offline" for row in rows)
-    print(f"{options.minutes:g} minutes, model {options.model}: {len(rows)} rows")
+    print(f"{len(cameras)} cameras, {options.minutes:g} minutes, model {options.model}: {len(rows)} rows")
     print(f"hang-ups: {sum(camera.hang_ups for camera in cameras)}; offline rows: {drops}")
-    print(f"the machine's load average: {psutil.getloadavg()[1]:.1f}; over 2, other programs have spoilt the figures")
-    checks = judge_alerts(cameras, server.alerts, down)
-    peak = max(memory + runs[0] + runs[1])
-    # Of each process, from the second quarter of its busy time to the last.
-    quarters = [[np.median(part) for part in np.array_split(each, 4)] for each in runs if len(each) >= 4]
-    growth = max(each[3] / each[1] for each in quarters)
-    return checks | {
-        f"each of {len(uploads)} uploads has one row ({wrong} have not)": bool(uploads) and not wrong,
-        f"memory stays under {MOST_MEMORY / 1e9:g} GB (at most {peak / 1e9:.2f})": peak < MOST_MEMORY,
-        f"memory is flat ({growth - 1:+.1%})": growth < MOST_GROWTH,
-        f"still scenes take under {MOST_LOAD:.0%} of a core ({load:.0%})": load < MOST_LOAD,
-        "SIGTERM stops it with status 0": status == 0,
+    print(f"the machine's load average: {psutil.getloadavg()[2]:.1f}; over 2, other programs have spoilt the figures")
+    return {
+        f"each of {len(uploads)} uploads has one row ({lost} lost, {repeated} repeated)": not lost and not repeated,
+        **judge_alerts(cameras, server.alerts, down),
+        **judge_memory([first, second]),
+        f"still scenes take under {MOST_LOAD:.0%} of a core ({load:.1%})": load < MOST_LOAD,
+        f"SIGTERM stops it with status 0 ({status})": status == 0,
     }
 
 
@@ -322,11 +370,16 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--model", default="default", help="a model's name or folder, or stand-in")
     parser.add_argument("--photos", type=Path, nargs=2, metavar=("QUIET", "EVENT"), help="default: scikit-image's")
-    parser.add_argument("--when", default="person", help="a rule that is true of the event photo alone")
+    parser.add_argument("--when", default="person", choices=TAGS, help="a tag of the event photo alone")
+    parser.add_argument("--pause", type=float, nargs=2, default=(20, 100), help="least and most seconds between events")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="a new folder for the rows and uploads")
     parser.add_argument("--weather", default="downpour", help="a preset")
     options = parser.parse_args()
     os.environ["no_proxy"] = "127.0.0.1"
-    with tempfile.TemporaryDirectory() as folder, ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    if options.keep:
+        options.keep.mkdir(parents=True)
+    scratch = nullcontext(options.keep.resolve()) if options.keep else tempfile.TemporaryDirectory()
+    with scratch as folder, ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             checks = run(options, Path(folder), server)
