@@ -43,7 +43,7 @@ from PIL import Image, ImageOps
 import raincap
 from raincap.facts import TAGS
 from raincap.media.images import load_image, to_float
-from raincap.media.results import Result
+from raincap.model.caption import Caption
 from raincap.weather.depth import prior_depth
 from raincap.weather.presets import find_preset
 from raincap.weather.synthesis import render
@@ -195,10 +195,10 @@ class StandIn:
     def sketch(self, photo: Image.Image) -> np.ndarray:
         return to_float(photo.resize((16, 9), Image.Resampling.BOX))
 
-    def caption(self, photo: Image.Image, *, method: str, **_: object) -> Result:
+    def caption(self, photo: Image.Image, *, method: str, **_: object) -> Caption:
         time.sleep(2)
         quiet, event = (np.std(self.sketch(photo) - known) for known in self.known)
-        return Result(
+        return Caption(
             "The event." if event < quiet else "Quiet.", method, tags=dict.fromkeys(TAGS, float(event < quiet))
         )
 

@@ -14,7 +14,7 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit, log_expit
 
-from raincap.media.results import LOW_CONFIDENCE
+from raincap.outputs.rows import LOW_CONFIDENCE
 
 PENALTY = 0.002  # on the squared weights
 

@@ -9,12 +9,13 @@ import threading
 from contextlib import contextmanager, suppress
 from fractions import Fraction
 from io import BytesIO
-from types import SimpleNamespace
 
 import av
 import numpy as np
 from conftest import COLOURS, draw_scene
 from PIL import Image
+
+from raincap.model.caption import Caption
 
 RED, GREEN, BLUE, YELLOW = range(4)
 PASSWORD = "s3cret@pa:ss"
@@ -38,7 +39,7 @@ class ColourNamer:
         self.options = options
         centre = np.asarray(photo)[photo.height // 2, photo.width // 2].astype(int)
         text = min(COLOURS, key=lambda name: np.abs(centre - COLOURS[name]).sum())
-        return SimpleNamespace(text=text, method=options["method"], visibility=0.5, confidence=None, blank=False)
+        return Caption(text, options["method"], visibility=0.5)
 
     def stream(self, photos, **options):
         return (self.caption(photo, **options) for photo in photos)

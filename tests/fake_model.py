@@ -11,6 +11,7 @@ import raincap
 from raincap.cli import main
 from raincap.errors import ImageError, UsageError
 from raincap.media.images import load_image
+from raincap.model.caption import Caption
 
 
 class FakeModel:
@@ -48,7 +49,7 @@ class FakeModel:
             usual = {"text": f"{load_image(image).width} wide", "visibility": 0.5, "confidence": 0.9, "blank": False}
         except ImageError as error:
             return error
-        return SimpleNamespace(**usual | self.says.get(image.name, {}), method=method)
+        return Caption(**usual | self.says.get(image.name, {}), method=method)
 
     def derain(self, image, *, layers, strength=1.0):
         photo = load_image(image)

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from PIL import Image, ImageOps
 
 from raincap.media.images import load_image
+from raincap.model.caption import Caption
 from raincap.server.app import Server, bind
 from raincap.server.settings import Settings
 
@@ -72,7 +73,7 @@ class FakeCaptioner:
             "confidence": 0.0 if number == BLANK else 0.678,
             "blank": number == BLANK,
         }
-        return SimpleNamespace(**fields | self.says(number, prompt))
+        return Caption(**fields | self.says(number, prompt))
 
 
 class FakeDerainer:

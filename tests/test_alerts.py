@@ -4,6 +4,7 @@ import base64
 import random
 import threading
 from contextlib import closing
+from dataclasses import replace
 from itertools import pairwise, repeat
 from urllib.parse import parse_qs, quote, urlsplit
 
@@ -16,7 +17,7 @@ from watchers import Lookout, captions, read_rows, receiver, until, upload, watc
 from raincap.cameras import camera as camera_rows
 from raincap.cameras import webhook
 from raincap.cameras.camera import Trigger
-from raincap.cameras.journal import Journal
+from raincap.cameras.journal import CameraJournal
 from raincap.cameras.settings import Rule
 from raincap.video import folders
 
@@ -109,8 +110,7 @@ def test_a_model_with_no_probabilities_is_taken_at_its_word(tmp_path, caplog):
     class Plain(Lookout):
         def caption(self, photo, **options):
             caption = super().caption(photo, **options)
-            caption.text, caption.tags = "A flooded street." if caption.text == "blue" else "A street.", {}
-            return caption
+            return replace(caption, text="A flooded street." if caption.text == "blue" else "A street.", tags={})
 
     with watching(folder_of(tmp_path, RED, BLUE), backlog=True, when="flood", model=Plain()) as rows:
         until(lambda: len(rows) == 2)
@@ -167,7 +167,7 @@ def test_a_receiver_that_hangs_stalls_no_caption(tmp_path):
 )
 def test_retries_are_bounded(statuses, tries, lost, caplog):
     answers = iter(statuses)
-    with receiver(lambda row: next(answers)) as server, closing(Journal(None)) as journal:
+    with receiver(lambda row: next(answers)) as server, closing(CameraJournal(None)) as journal:
         journal.record({}, post=ROW)
         with closing(webhook.Webhook(f"http://{server.host}", journal)):
             until(lambda: not journal.next_post())
@@ -177,7 +177,7 @@ def test_retries_are_bounded(statuses, tries, lost, caplog):
 
 def test_a_row_is_given_up_in_the_end(monkeypatch, caplog):
     monkeypatch.setattr(webhook, "PATIENCE", 0.1)
-    with receiver(listening=False) as server, closing(Journal(None)) as journal:
+    with receiver(listening=False) as server, closing(CameraJournal(None)) as journal:
         journal.record({}, post=ROW)
         with closing(webhook.Webhook(f"http://{server.host}", journal)):
             until(lambda: not journal.next_post())
@@ -188,7 +188,7 @@ def test_a_row_is_given_up_in_the_end(monkeypatch, caplog):
 def test_a_row_that_may_have_arrived_is_not_sent_again(killed, monkeypatch, caplog):
     monkeypatch.setattr(webhook, "TIMEOUT", 0.2)
     go_on = threading.Event()
-    with receiver(lambda row: go_on.wait(60) and None) as server, closing(Journal(None)) as journal:
+    with receiver(lambda row: go_on.wait(60) and None) as server, closing(CameraJournal(None)) as journal:
         journal.record({}, post=ROW)
         journal.set_sent(journal.next_post(), killed)
         with closing(webhook.Webhook(f"http://{server.host}", journal)):

@@ -12,7 +12,7 @@ import pytest
 from fake_model import listing
 from PIL import Image
 
-from raincap.media import results_file
+from raincap.storage import Journal
 
 FILES = ["out.txt", "out.jsonl", "out.csv", "out.json", "out.html"]
 
@@ -114,7 +114,7 @@ def test_a_stop_between_the_file_and_its_log_loses_nothing(run, monkeypatch):
     Path("in/a.png").write_bytes(b"")
     assert run("caption in --output out.jsonl")[0] == 1
     with monkeypatch.context() as patch:
-        patch.setattr(results_file, "write_log", lambda *_: sys.exit(9))
+        patch.setattr(Journal, "rewrite", lambda *_: sys.exit(9))
         assert run("caption in --output out.jsonl --resume")[0] == 9
     assert run("caption in --output out.jsonl --resume")[0] == 1
     assert paths_in("out.jsonl") == ["in/b.png", "in/c.png", "in/a.png"]

@@ -6,7 +6,6 @@ import random
 import shutil
 import signal
 import socket
-import sqlite3
 import threading
 import time
 from collections import Counter
@@ -317,7 +316,7 @@ def test_the_text_format_names_cameras_answers_and_alerts(gate, tmp_path, capsys
 def test_a_restart_takes_what_came_meanwhile_and_nothing_twice(gate, tmp_path):
     output = tmp_path / "logs" / "rows.jsonl"
     with watching(gate, output=output):
-        until(lambda: journal_of(output, "SELECT * FROM facts"))
+        until(lambda: remembered(output, "folders"))
     for step, colour in enumerate((RED, GREEN)):
         for name in "ab":
             upload(gate, f"{name}{step}.jpg", colour, 1000 - step)
@@ -326,9 +325,12 @@ def test_a_restart_takes_what_came_meanwhile_and_nothing_twice(gate, tmp_path):
     assert files(read_rows(output)) == ["a0.jpg", "b0.jpg", "a1.jpg", "b1.jpg"]
 
 
-def journal_of(output, query):
-    with closing(sqlite3.connect(output.with_name(f".{output.name}.state"))) as database:
-        return database.execute(query).fetchall()
+def remembered(output, owner):
+    """The keys that the journal on the disk has for `owner`."""
+    facts = {}
+    for line in output.with_name(f".{output.name}.state").read_text().split("\n")[1:-1]:
+        facts |= json.loads(line).get(owner, {})
+    return [key for key, value in facts.items() if value is not None]
 
 
 def test_a_restart_goes_on_in_the_middle_of_a_clip(gate, tmp_path):
@@ -345,7 +347,7 @@ def test_the_memory_of_deleted_files_is_let_go(gate, tmp_path):
             upload(gate, f"{number}.jpg", RED)
             until(lambda: len(read_rows(output)) > number)  # noqa: B023
             (gate / f"{number - 1}.jpg").unlink(missing_ok=True)
-        until(lambda: journal_of(output, "SELECT key FROM facts WHERE owner LIKE '%files of%'") == [('"2.jpg"',)])
+        until(lambda: remembered(output, f"files of {gate}") == ["2.jpg"])
 
 
 def test_a_kill_after_any_byte_of_a_row_loses_and_repeats_nothing(tmp_path, monkeypatch):
@@ -358,17 +360,36 @@ def test_a_kill_after_any_byte_of_a_row_loses_and_repeats_nothing(tmp_path, monk
         raise KeyboardInterrupt
 
     for line in lines:
-        with closing(journal.Journal(output)) as log, monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        with (
+            closing(journal.CameraJournal(output)) as log,
+            monkeypatch.context() as patch,
+            pytest.raises(KeyboardInterrupt),
+        ):
             patch.setattr(journal, "_append", killed)
             log.record({"done": {line: True}}, line)
-    with closing(journal.Journal(output)) as log:
+    with closing(journal.CameraJournal(output)) as log:
         assert output.read_text().splitlines() == lines and set(log.recall("done")) == set(lines)
+
+
+def test_the_journal_of_a_long_run_stays_short_and_keeps_the_outbox_in_order(tmp_path, monkeypatch):
+    monkeypatch.setattr(journal, "_LEAST_LINES", 10)
+    output = tmp_path / "rows.jsonl"
+    with closing(journal.CameraJournal(output)) as log:
+        for number in range(40):
+            log.record({"files": {"\udce9": number}}, '{"time": 1}', b"%d" % number if number % 10 == 0 else None)
+        log.remove(log.next_post())
+        log.set_sent(log.next_post(), True)
+    assert len((tmp_path / ".rows.jsonl.state").read_text().splitlines()) <= 12
+    with closing(journal.CameraJournal(output)) as log:
+        posts = [log.remove(post) or (post.body, post.sent) for post in iter(log.next_post, None)]
+        assert (posts, log.recall("files")) == ([("10", True), ("20", False), ("30", False)], {"\udce9": 39})
+    assert output.read_text() == '{"time": 1}\n' * 40
 
 
 def test_the_log_can_be_rotated_and_a_torn_line_in_it_costs_no_other(tmp_path):
     output = tmp_path / "rows.jsonl"
     output.write_text('{"time": "2026-01-01T00:0')
-    with closing(journal.Journal(output)) as log:
+    with closing(journal.CameraJournal(output)) as log:
         log.record({}, '{"time": 1}')
         output.rename(tmp_path / "rows.1")
         log.record({}, '{"time": 2}')
@@ -390,7 +411,7 @@ def test_outputs_that_are_not_ours_or_are_in_use_are_refused(gate, tmp_path, cap
     assert "would be an upload" in refusal("--save", gate / "alerts")
     with watching(gate, output=output):
         assert "another run" in refusal("--output", output)
-    journal_of(output, "PRAGMA user_version = 2")
+    state.write_text('{"format_version": 2}\n')
     assert "format version 2" in refusal("--output", output)
     shutil.copy(tmp_path / "photo.jpg", state)
     assert "Delete it to start afresh" in refusal("--output", output, status=1)

@@ -169,8 +169,9 @@ def test_a_closed_pipe_is_quiet_and_nothing_heavy_is_imported(tmp_path):
 import sys
 from types import SimpleNamespace as Fake
 import raincap, raincap.cli
-assert not {"torch", "transformers", "cv2"} & set(sys.modules)
-raincap.load = lambda *_, **__: Fake(stream=lambda *_, **__: [Fake(text="A bus.", method="", visibility=1)])
+from raincap.model.caption import Caption
+assert not {"torch", "transformers", "cv2", "numpy"} & set(sys.modules)
+raincap.load = lambda *_, **__: Fake(stream=lambda *_, **__: [Caption("A bus.", "")])
 raincap.cli.main()
 """
     reader, writer = os.pipe()

@@ -4,13 +4,13 @@ import json
 import sys
 import tomllib
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from raincap.cli import main
 from raincap.errors import ImageError
-from raincap.media.results import Result, open_writer
+from raincap.model.caption import Caption
+from raincap.outputs.destinations import open_writer
 
 NAMES = [f"{folder}/{n}.jpg" for folder in ("rain", "fog") for n in range(6)]
 CAPTIONS = {name: f"A w{n} x{n} y{n}, z{n}." for n, name in enumerate(NAMES)}
@@ -37,7 +37,7 @@ def write_results(captions, format="jsonl", file="results"):
     with Path(file).open("w", encoding="utf-8") as stream:
         writer = open_writer(format, stream, [Path(name) for name in captions])
         for name, text in captions.items():
-            caption = SimpleNamespace(text=text, method="matched", visibility=None)
+            caption = Caption(text, "matched")
             writer.write(Path(name), ImageError("cut off") if text is None else caption)
         writer.finish()
 
@@ -170,7 +170,7 @@ def test_labelled_references_give_the_facts(score, format):
         writer = open_writer(format, stream, [Path(name) for name in NAMES])
         for n, name in enumerate(NAMES):  # It says fog of the last 9, and night of the first 2.
             tags = {"night": 0.8 if n < 2 else 0.1}
-            writer.write(Path(name), Result("A rainy day.", "matched", weather="rain" if n < 3 else "fog", tags=tags))
+            writer.write(Path(name), Caption("A rainy day.", "matched", weather="rain" if n < 3 else "fog", tags=tags))
     code, found, err = score(references="labelled.jsonl")
     assert (code, err) == (0, "")
     assert {name: (fact["share"]["value"], fact["count"]) for name, fact in found["facts"].items()} == {

@@ -10,7 +10,7 @@ from scipy.stats import bootstrap
 from raincap.datasets.captions import read_captions
 from raincap.datasets.labels import Labels, Question, read_labels
 from raincap.errors import DataError
-from raincap.media.results import Result
+from raincap.model.caption import Caption
 from raincap.research.evaluation.columns import text_table
 from raincap.research.evaluation.facts import UNLABELLED_CLAIMS, all_facts
 from raincap.research.evaluation.statistics import balanced_interval
@@ -26,7 +26,7 @@ LABELS = Labels(scene=SCENES, weather="rain", strength=2, **FLAGS, questions=(YE
 
 
 def said(text, weather=None, **tags):
-    return Result(text, "matched", weather=weather, tags=tags)
+    return Caption(text, "matched", weather=weather, tags=tags)
 
 
 def shares(facts):

@@ -1,7 +1,6 @@
 import pytest
 
-from raincap.datasets.captions import CaptionedImage
-from raincap.datasets.splits import split_set
+from raincap.datasets.captions import CaptionedImage, split_set
 from raincap.errors import DataError, UsageError
 from raincap.model.folder import ModelFolder
 from raincap.model.settings import ModelSettings

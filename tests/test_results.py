@@ -4,17 +4,18 @@ import csv
 import io
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from raincap.errors import ImageError
-from raincap.media.results import open_writer
+from raincap.model.caption import Caption
+from raincap.outputs.destinations import open_writer
 
 
 def said(text, visibility=0.12345, confidence=0.87654, blank=False):
-    return SimpleNamespace(text=text, method="matched", visibility=visibility, confidence=confidence, blank=blank)
+    return Caption(text, "matched", visibility, confidence, blank)
 
 
 def written(format, results):
@@ -84,7 +85,7 @@ def test_csv():
 def test_the_weather_the_tags_and_the_chance_of_yes_are_in_the_row():
     tags = dict.fromkeys(LATER_COLUMNS[3:], 0.0) | {"rain": 0.94449, "flood": 0.8806}
     facts = {"scene": "A bus.", "weather": "rain", "tags": tags, "probability": 0.06951}
-    results = {"a.jpg": SimpleNamespace(**vars(said("A bus in rain.")), **facts)}
+    results = {"a.jpg": replace(said("A bus in rain."), **facts)}
     rounded = facts | {"tags": tags | {"rain": 0.944, "flood": 0.881}, "probability": 0.07}
     row = json.loads(written("jsonl", results))
     assert {name: row[name] for name in facts} == rounded

@@ -16,7 +16,6 @@ from serving import BLANK, STORM, FakeCaptioner, photo, serving
 from test_server_openai import image, text, user
 
 from raincap.errors import UsageError
-from raincap.media.results import Result
 from raincap.model.prompts import tag_asked_for
 from raincap.model.sentences import Request
 from raincap.server import frames
@@ -288,7 +287,7 @@ def test_any_schema_is_refused_or_kept_to():
         except UsageError:
             continue
         results = FakeCaptioner(says).ask(EVENT[5], form.prompts, method="matched")
-        jsonschema.validate(form.fill(dict(zip(form.prompts, map(Result.of, results), strict=True))), schema)
+        jsonschema.validate(form.fill(dict(zip(form.prompts, results, strict=True))), schema)
         filled += 1
     assert filled > 50
 

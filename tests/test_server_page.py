@@ -16,7 +16,7 @@ from playwright.sync_api import expect, sync_playwright
 from serving import BLANK, CRASH, MARKUP, STORM, FakeCaptioner, photo, serving, until
 
 from raincap.errors import ImageError
-from raincap.media.results import open_writer
+from raincap.outputs.destinations import open_writer
 
 CHROMIUM = shutil.which("chromium")
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on the PATH")

@@ -3,6 +3,7 @@ import json
 import os
 import re
 import tracemalloc
+from dataclasses import replace
 from pathlib import Path
 
 import av
@@ -16,8 +17,8 @@ from PIL import Image
 import raincap
 from raincap.cli.video import caption_videos
 from raincap.errors import UsageError
-from raincap.media.locks import locked
-from raincap.media.video import is_video
+from raincap.media.formats import is_video
+from raincap.storage import locked
 from raincap.video import VideoError, caption_video
 from raincap.video.files import sample
 
@@ -228,8 +229,7 @@ def test_a_caption_stays_text_in_subtitles(clip, tmp_path, suffix, expected):
     class Unruly(ColourNamer):
         def caption(self, photo, **options):
             caption = super().caption(photo, **options)
-            caption.text = "<i>a&b {\\an8}\n\n9\n00:00:09,000 --> 00:00:10,000"
-            return caption
+            return replace(caption, text="<i>a&b {\\an8}\n\n9\n00:00:09,000 --> 00:00:10,000")
 
     command([clip], Unruly(), output=tmp_path / f"a{suffix}")
     assert read_subtitles(tmp_path / f"a{suffix}") == [(0, 4.5, expected)]
@@ -255,8 +255,7 @@ def test_subtitles_warn_of_a_doubtful_caption(clip, capsys):
     class UnsureOfGreen(ColourNamer):
         def caption(self, photo, **options):
             caption = super().caption(photo, **options)
-            caption.confidence = 0.1 if caption.text == "green" else 0.9
-            return caption
+            return replace(caption, confidence=0.1 if caption.text == "green" else 0.9)
 
     assert command([clip], UnsureOfGreen(), format="vtt") == 0
     [warning] = capsys.readouterr().err.splitlines()
@@ -336,6 +335,15 @@ def test_resuming_mends_a_torn_row_and_tries_failed_videos_again(clip, tmp_path)
     for video in (late, clip):
         assert [(row["start"], row["end"], row["caption"]) for row in rows if row["path"] == str(video)] == TIMELINE
     assert len(rows) == 6
+
+
+def test_subtitles_are_not_resumed_with_another_video(clip, tmp_path):
+    output, other = tmp_path / "a.srt", tmp_path / "other.mp4"
+    other.write_bytes(clip.read_bytes())
+    assert command([clip], output=output) == 0
+    with pytest.raises(UsageError, match=r"holds the captions of .*clip\.mp4"):
+        command([other], output=output, resume=True)
+    assert read_subtitles(output) == TIMELINE
 
 
 def test_a_recording_is_resumed_only_as_it_was_begun_and_by_one_run(clip, tmp_path):

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -23,15 +24,15 @@ class Lookout(ColourNamer):
     def caption(self, photo, **options):
         caption = super().caption(photo, **options)
         seen = {"blue": "flood", "red": "person"}.get(caption.text)
-        caption.weather, caption.tags = "rain", {tag: 0.9 if tag in (seen, "rain") else 0.02 for tag in TAGS}
-        return caption
+        return replace(caption, weather="rain", tags={tag: 0.9 if tag in (seen, "rain") else 0.02 for tag in TAGS})
 
     def ask(self, photo, prompts, *, method):
-        results = [self.caption(photo, method=method) for _ in prompts]
-        for prompt, result in zip(prompts, results, strict=True):
-            if prompt:
-                result.text, result.probability = ("Yes.", 0.8) if result.text in prompt else ("No.", 0.1)
-        return results
+        def answer(prompt):
+            caption = self.caption(photo, method=method)
+            text, probability = ("Yes.", 0.8) if caption.text in (prompt or "") else ("No.", 0.1)
+            return replace(caption, text=text, scene=text, probability=probability) if prompt else caption
+
+        return [answer(prompt) for prompt in prompts]
 
 
 def until(condition):

@@ -1,8 +1,9 @@
-"""Errors that a user can act on. The command prints their message with no traceback."""
+"""Errors that a user can act on, and how the command tells them: on one line, with no traceback."""
 
 import errno
 import importlib
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -13,6 +14,8 @@ _NO_MEMORY = re.compile(
     r"|memory allocation|decoder error -9",
     re.IGNORECASE,
 )
+# Control characters, line separators and the stand-ins for bytes of a name that are not text.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 class RaincapError(Exception):
@@ -37,6 +40,16 @@ class ModelError(RaincapError):
 
 class TrainingError(RaincapError):
     """A training run cannot start or go on."""
+
+
+def one_line(text: object) -> str:
+    """Spell out, as escapes, the characters that would break a row or drive a terminal."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
+
+
+def report(message: object) -> None:
+    """Tell the user something on standard error."""
+    print(f"raincap: {one_line(message)}", file=sys.stderr)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

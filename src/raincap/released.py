@@ -22,13 +22,30 @@ MOVED: dict[str, tuple[str, ...]] = {
     "video.certificates": ("video.streams",),
     "video.combining": ("video.selection",),
     "video.sampling": ("video.files",),
+    "cli.caption_outputs": ("cli.caption",),
+    "datasets.rainy_journal": ("datasets.rainy_format",),
+    "datasets.rainy_photo": ("datasets.rainy_set",),
+    "datasets.splits": ("datasets.captions",),
+    "media.gallery": ("outputs.gallery",),
+    "media.imagefolder": ("outputs.writers",),
+    "media.locks": ("storage",),
+    "media.results": ("errors", "outputs.rows", "outputs.writers", "outputs.destinations"),
+    **dict.fromkeys(["media.results_file", "media.row_log"], ("outputs.destinations",)),
+    "media.sidecars": ("outputs.sidecars",),
+    "media.video": ("media.formats",),
+    "video.subtitles": ("outputs.writers",),
     "models": ("networks",),
     "models.folder": ("model.folder",),
     "models.sentences": ("model.sentences",),
     "models.settings": ("model.settings",),
     "models.trust": ("model.confidence", "model.caption"),
 }
-RENAMED = {"NewEncoder": "MatchedEncoder"}
+RENAMED = {
+    "NewEncoder": "MatchedEncoder",
+    "Result": "Caption",
+    "SUFFIXES": "VIDEO_SUFFIXES",
+    "read_journal": "read_progress",
+}
 
 
 class _Finder(MetaPathFinder, Loader):

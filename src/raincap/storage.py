@@ -1,13 +1,21 @@
-"""Writing files so that a kill or a full disk never leaves half of one."""
+"""Keeping files safe from a kill, a full disk and a second run: atomic writes, journals and locks."""
 
 import errno
+import hashlib
+import json
 import os
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any, BinaryIO
+
+from raincap.errors import UsageError
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+FOLDER_LOCK = ".raincap.lock"
+
+_LONGEST_NAME = 240  # bytes, to leave room for the hidden files' suffixes
 
 
 @contextmanager
@@ -40,3 +48,86 @@ def naming(file: object, alias: Path | None = None) -> Iterator[None]:
 def write_atomically(path: Path, content: bytes | str) -> None:
     with atomic_path(path) as partial:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def write_all(file: BinaryIO, content: bytes) -> None:
+    """To an unbuffered file. A disk that fills up takes part of a write, and raises only at the next."""
+    while content:
+        content = content[file.write(content) :]
+
+
+class Journal:
+    """What a run has done so far, so that the next can go on from there: a file with a JSON value on each line.
+
+    The first line says what the run is, and each later one adds to that. A line that a kill cut short does not count.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def read(self) -> Iterator[Any]:
+        """Raises ValueError on reaching a damaged line."""
+        *lines, _torn = self.path.read_bytes().split(b"\n")
+        return map(json.loads, lines)
+
+    def rewrite(self, *values: object) -> None:
+        """Each run calls this before `append`, so that nothing is added to a torn line."""
+        write_atomically(self.path, "".join(json.dumps(value) + "\n" for value in values))
+
+    def append(self, value: object) -> None:
+        """The line is on the disk when this returns, and no part of it is there if this raises."""
+        with naming(self.path), self.path.open("ab", buffering=0) as file:
+            end = file.tell()
+            try:
+                write_all(file, json.dumps(value).encode() + b"\n")
+                os.fsync(file.fileno())
+            except BaseException:
+                file.truncate(end)
+                raise
+
+
+def locked(output: Path) -> AbstractContextManager[None]:
+    """Refuse a second run on the file `output`. The system lets go of a lock however its run ends."""
+    return _holding(beside(output.resolve(), "lock"), output)
+
+
+@contextmanager
+def locked_folder(output: Path, parts: Iterable[str] = ()) -> Iterator[None]:
+    """Refuse a second run on the folder `output`; or, given `parts`, one that writes any of the same parts of it.
+
+    If the run writes nothing, no new folder is left behind.
+    """
+    new = [folder for folder in (output, *output.parents) if not os.path.lexists(folder)]
+    try:
+        with ExitStack() as locks:
+            for name in [f".{part}.lock" for part in parts] or [FOLDER_LOCK]:
+                locks.enter_context(_holding(output / name, output))  # The folder above may not be ours to write.
+            yield
+    finally:
+        for folder in new:
+            with suppress(OSError):  # It is not empty.
+                folder.rmdir()
+
+
+def beside(output: Path, suffix: str) -> Path:
+    """A hidden file that belongs to `output`."""
+    name = os.fsencode(output.name)
+    stem = output.name if len(name) <= _LONGEST_NAME else hashlib.sha256(name).hexdigest()
+    return output.with_name(f".{stem}.{suffix}")
+
+
+@contextmanager
+def _holding(file: Path, output: Path) -> Iterator[None]:
+    from filelock import FileLock, Timeout  # It imports asyncio, which `--help` need not wait for.
+
+    file.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(file, timeout=0).acquire()
+    except Timeout as error:
+        raise UsageError(f"another run is writing {output}; wait for it or choose another --output") from error
+    with held:
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # Windows cannot delete an open file.
+                file.unlink()

@@ -12,8 +12,10 @@ from PIL import Image
 
 from raincap.cameras.feeds import ChosenFrame
 from raincap.cameras.settings import OFFLINE, CameraSettings, Rule
+from raincap.errors import one_line
 from raincap.facts import THRESHOLD, named_in
-from raincap.media.results import Result, one_line
+from raincap.model.caption import Caption
+from raincap.outputs.rows import Row, rounded, row_of
 from raincap.video.selection import same_words
 from raincap.video.sources import Notice
 
@@ -21,8 +23,6 @@ if TYPE_CHECKING:
     from raincap.captioner import Captioner
 
 GRACE = 30.0  # seconds for which a camera may be away before the rule "offline" is true
-
-Row = dict[str, Any]
 
 _log = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ class Camera:
         """The row for a frame, and whether it is news."""
         glimpse = frame.glimpse
         result, answers = self._ask(frame.photo, captioner, method)
-        row = {"time": _stamp(glimpse.time), "source": glimpse.origin, **result.fields(), "camera": self.name}
+        row = row_of(result, time=_stamp(glimpse.time), source=glimpse.origin) | {"camera": self.name}
         if glimpse.start is not None:
             row["start"] = round(glimpse.start, 3)
         if answers:
@@ -110,16 +110,16 @@ class Camera:
         self._judge(row, {OFFLINE: float(gone)}, now, str(row.get("cause", "")))
         return row, away != was_away or "alerts" in row
 
-    def _ask(self, photo: Image.Image, captioner: "Captioner", method: str) -> tuple[Result, dict[str, Result]]:
+    def _ask(self, photo: Image.Image, captioner: "Captioner", method: str) -> tuple[Caption, dict[str, Caption]]:
         prompt, detail, questions = self.settings.prompt, self.settings.detail, self.settings.asked
         if questions and not detail:
             caption, *answers = captioner.ask(photo, [prompt, *questions], method=method)
         else:
             caption = captioner.caption(photo, method=method, prompt=prompt, detail=detail)
             answers = captioner.ask(photo, questions, method=method) if questions else []
-        return Result.of(caption), dict(zip(questions, map(Result.of, answers), strict=True))
+        return rounded(caption), dict(zip(questions, map(rounded, answers), strict=True))
 
-    def _probabilities(self, result: Result, answers: Mapping[str, Result]) -> dict[str, float]:
+    def _probabilities(self, result: Caption, answers: Mapping[str, Caption]) -> dict[str, float]:
         """Of each rule's condition. A model that gives no probability is taken at its word."""
         found = {}
         for rule in (each.rule for each in self._triggers if each.rule.condition != OFFLINE):

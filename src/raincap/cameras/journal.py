@@ -1,125 +1,121 @@
 """The file of rows, and beside it what a restart must know: files done, rules fired, and alerts not yet delivered.
 
-A row is first stored in the database, in one transaction with all that follows from it, and then appended to the file.
+A row first goes into the journal, on one line with all that follows from it, and is then appended to the file.
 So after a kill at any moment, either none of that has happened, or the next run can finish it.
 """
 
-import json
 import os
 import re
-import sqlite3
+import secrets
 import threading
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from raincap.errors import RaincapError, UsageError
-from raincap.media.locks import beside
+from raincap.storage import Journal, beside
 
 FORMAT_VERSION = 1
 
-_TABLES = f"""
-    PRAGMA journal_mode = WAL;
-    BEGIN;
-    CREATE TABLE facts (owner TEXT, key TEXT, value TEXT, PRIMARY KEY (owner, key)) WITHOUT ROWID;
-    CREATE TABLE unwritten (place INTEGER, line BLOB);
-    CREATE TABLE outbox (number INTEGER PRIMARY KEY AUTOINCREMENT, since REAL, body BLOB, sent INTEGER DEFAULT 0);
-    PRAGMA user_version = {FORMAT_VERSION};
-    COMMIT;
-"""
+_LEAST_LINES = 1000  # The journal is written anew once it has this many lines, and more lines than facts.
 _OPENINGS = {"jsonl": rb'\{"time"', "text": rb"\d{4}-\d\d-"}
 
 Facts = Mapping[str, Mapping[str, Any]]  # by owner and key; None deletes one
 
 
 class Post(NamedTuple):
-    number: int
+    key: str
     since: float
-    body: bytes
+    body: str
     sent: bool  # It has left, and no answer has come.
 
 
-class Journal:
+class CameraJournal:
     """With no `output`, it keeps the same in memory. Any thread may use it."""
 
     def __init__(self, output: Path | None, format: str = "jsonl") -> None:
-        self._output, self._lock = output, threading.RLock()
-        self._place: Path | str = beside(output.resolve(), "state") if output else ":memory:"
+        self._output, self._lock, self._closed = output, threading.RLock(), False
+        self._facts: defaultdict[str, dict[str, Any]] = defaultdict(dict)
         if output:
             _check(output, format)
-        with self._explaining():
-            self._database = sqlite3.connect(self._place, check_same_thread=False)
-        try:
-            self._open()
-        except BaseException:
-            self.close()
-            raise
+            self._journal = Journal(beside(output.resolve(), "state"))
+            if self._journal.path.exists():
+                self._read()
+            self._rewrite()
+            self._write_row()
 
     def close(self) -> None:
         with self._lock:
-            self._database.close()
+            self._closed = True
 
     def recall(self, owner: str) -> dict[str, Any]:
-        rows = self._run("SELECT key, value FROM facts WHERE owner = ?", json.dumps(owner))
-        return {json.loads(key): json.loads(value) for key, value in rows}
+        with self._lock:
+            return dict(self._facts[owner])
 
     def record(self, facts: Facts, line: str | None = None, post: bytes | None = None) -> None:
         """Keep `facts`, append `line` to the file, and put `post` in the outbox: all of it, or none."""
-        with self._lock, self._explaining():
-            with self._database as database:
-                for owner, values in facts.items():
-                    for key, value in values.items():
-                        place = json.dumps(owner), json.dumps(key)  # As JSON, a name that is not text is kept too.
-                        if value is None:
-                            database.execute("DELETE FROM facts WHERE owner = ? AND key = ?", place)
-                        else:
-                            database.execute("REPLACE INTO facts VALUES (?, ?, ?)", (*place, json.dumps(value)))
-                if post:
-                    database.execute("INSERT INTO outbox (since, body) VALUES (?, ?)", (time.time(), post))
-                if line and self._output:
-                    size = self._output.stat().st_size if self._output.exists() else 0
-                    database.execute("INSERT INTO unwritten VALUES (?, ?)", (size, f"{line}\n".encode()))
-            self._write()
+        facts = dict(facts)
+        with self._lock:
+            if post:
+                facts["outbox"] = {secrets.token_hex(6): (time.time(), post.decode(), False)}
+            if line and self._output:
+                facts["file"] = {"unwritten": (self._output.stat().st_size if self._output.exists() else 0, line)}
+            self._keep(facts)
+            self._write_row()
 
     def next_post(self) -> Post | None:
-        rows = self._run("SELECT number, since, body, sent FROM outbox ORDER BY number LIMIT 1")
-        return Post(*rows[0]) if rows else None
+        with self._lock:
+            return next((Post(key, *rest) for key, rest in self._facts["outbox"].items()), None)
 
     def set_sent(self, post: Post, sent: bool) -> None:
-        self._run("UPDATE outbox SET sent = ? WHERE number = ?", sent, post.number)
+        self._keep({"outbox": {post.key: (post.since, post.body, sent)}})
 
     def remove(self, post: Post) -> None:
-        self._run("DELETE FROM outbox WHERE number = ?", post.number)
+        self._keep({"outbox": {post.key: None}})
 
-    def _open(self) -> None:
-        [(version,)] = self._run("PRAGMA user_version")
-        if version == 0:
-            with self._explaining():
-                self._database.executescript(_TABLES)
-        elif version != FORMAT_VERSION:
-            raise UsageError(f"{self._place} has format version {version}, but this raincap reads {FORMAT_VERSION}")
-        self._write()
+    def _keep(self, facts: Facts) -> None:
+        with self._lock:
+            if self._closed:  # Another run may have the output by now.
+                raise RaincapError("the journal is closed")
+            if facts and self._output:
+                try:
+                    if self._lines >= _LEAST_LINES and self._lines > sum(map(len, self._facts.values())):
+                        self._rewrite()
+                    self._journal.append(facts)
+                except OSError as error:
+                    raise RaincapError(f"{self._journal.path}: {error.strerror}") from error
+                self._lines += 1
+            self._apply(facts)
 
-    def _write(self) -> None:
-        if self._output:
-            for place, line in self._run("SELECT place, line FROM unwritten"):
-                _append(self._output, place, line)
-                self._run("DELETE FROM unwritten")
+    def _apply(self, facts: Facts) -> None:
+        for owner, values in facts.items():
+            for key, value in values.items():
+                self._facts[owner][key] = value
+                if value is None:
+                    del self._facts[owner][key]
 
-    def _run(self, statement: str, *values: object) -> list[Any]:
-        with self._lock, self._explaining(), self._database as database:
-            return database.execute(statement, values).fetchall()
-
-    @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _read(self) -> None:
+        path, lines = self._journal.path, self._journal.read()
         try:
-            yield
-        except sqlite3.OperationalError as error:  # A full disk, for one.
-            raise RaincapError(f"{self._place}: {error}") from error
-        except sqlite3.DatabaseError as error:
-            raise RaincapError(f"{self._place}: {error}. Delete it to start afresh; the rows are kept") from error
+            version = next(lines)["format_version"]
+            for facts in lines if version == FORMAT_VERSION else ():
+                self._apply(facts)
+        except (StopIteration, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise RaincapError(f"{path} is damaged. Delete it to start afresh; the rows are kept") from error
+        if version != FORMAT_VERSION:
+            raise UsageError(f"{path} has format version {version}, but this raincap reads {FORMAT_VERSION}")
+
+    def _rewrite(self) -> None:
+        self._journal.rewrite({"format_version": FORMAT_VERSION}, self._facts)
+        self._lines = 0
+
+    def _write_row(self) -> None:
+        if self._output and (unwritten := self._facts["file"].get("unwritten")):
+            place, line = unwritten
+            _append(self._output, place, f"{line}\n".encode())
+            self._keep({"file": {"unwritten": None}})
 
 
 def _check(output: Path, format: str) -> None:

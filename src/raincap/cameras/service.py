@@ -13,13 +13,12 @@ from PIL import Image
 
 from raincap.cameras.camera import Camera, Row, as_text
 from raincap.cameras.feeds import ChosenFrame, Feed, Turns
-from raincap.cameras.journal import Journal
+from raincap.cameras.journal import CameraJournal
 from raincap.cameras.mqtt import Mqtt
 from raincap.cameras.settings import Settings, slug
 from raincap.cameras.webhook import Webhook
 from raincap.errors import ImageError, RaincapError, UsageError
-from raincap.media.locks import locked
-from raincap.storage import atomic_path
+from raincap.storage import atomic_path, locked
 from raincap.video.folders import Folder
 from raincap.video.sources import Mark, Marks, Notice
 
@@ -51,7 +50,7 @@ class Service:
                 settings.save.mkdir(parents=True, exist_ok=True)
             if settings.output:
                 stack.enter_context(locked(settings.output))
-            self._journal = journal = stack.enter_context(closing(Journal(settings.output, settings.format)))
+            self._journal = journal = stack.enter_context(closing(CameraJournal(settings.output, settings.format)))
             self._mqtt = stack.enter_context(closing(Mqtt(settings.mqtt, settings.cameras))) if settings.mqtt else None
             self._webhook = (
                 stack.enter_context(closing(Webhook(settings.webhook, journal))) if settings.webhook else None

@@ -12,7 +12,7 @@ import time
 from contextlib import closing
 from urllib.parse import quote
 
-from raincap.cameras.journal import Journal, Post
+from raincap.cameras.journal import CameraJournal, Post
 from raincap.errors import RaincapError
 from raincap.video.urls import host_and_path, login, only_host
 
@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 
 
 class Webhook:
-    def __init__(self, url: str, journal: Journal) -> None:
+    def __init__(self, url: str, journal: CameraJournal) -> None:
         self.name, self._journal = f"webhook {only_host(url)}", journal
         self._address = address = host_and_path(url)
         self._connection = http.client.HTTPSConnection if url.startswith("https") else http.client.HTTPConnection
@@ -101,7 +101,7 @@ class Webhook:
         with closing(self._connection(self._address.hostname or "", port, timeout=TIMEOUT)) as connection:
             connection.connect()
             self._journal.set_sent(post, True)
-            connection.request("POST", self._target, post.body, self._headers)
+            connection.request("POST", self._target, post.body.encode(), self._headers)
             try:
                 return connection.getresponse().status
             except TimeoutError:

@@ -1,16 +1,20 @@
 """The `raincap` command. Its modules import torch only once a command runs, so `--help` is instant."""
 
+import io
 import logging
 import os
+import pkgutil
 import sys
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from raincap.cli import adapt, caption, derain, evaluate, export, reproduce, score, serve, synth, train, watch
 from raincap.errors import RaincapError, UsageError, is_out_of_memory
 from raincap.storage import NO_ROOM
+
+# In the order of `--help`. Each is the function of its name, in the module of its name.
+COMMANDS = "caption watch serve derain synth score evaluate adapt export train reproduce".split()  # noqa: SIM905
 
 app = typer.Typer(
     help="Say what is in a photo taken in heavy rain.",
@@ -18,17 +22,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(caption.caption)
-app.command()(watch.watch)
-app.command()(serve.serve)
-app.command()(derain.derain)
-app.command()(synth.synth)
-app.command()(score.score)
-app.command()(evaluate.evaluate)
-app.command()(adapt.adapt)
-app.command()(export.export)
-app.command()(train.train)
-app.command()(reproduce.reproduce)
+for name in COMMANDS:
+    app.command()(pkgutil.resolve_name(f"raincap.cli.{name}:{name}"))
 
 
 def _show_version(asked: bool) -> None:
@@ -44,6 +39,8 @@ def _start(
     ] = False,
 ) -> None:
     logging.basicConfig(format="raincap: %(message)s")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Results are UTF-8 whatever the locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
 
 
 def main() -> None:

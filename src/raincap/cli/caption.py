@@ -3,8 +3,10 @@
 import math
 import re
 import sys
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
+from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -12,25 +14,37 @@ import typer
 
 from raincap.caption_job import CaptionJob
 from raincap.cli import common
-from raincap.cli.caption_outputs import Format, Outputs, SidecarName
 from raincap.cli.common import Method, Speed
+from raincap.cluster.captioning import caption_on_ray
 from raincap.cluster.session import check_ray
-from raincap.errors import ImageError, UsageError
+from raincap.errors import ImageError, UsageError, report
 from raincap.media.files import find_images
-from raincap.media.results import CaptionLike, report
-from raincap.media.video import is_video
+from raincap.media.formats import is_video
+from raincap.model.caption import Caption
+from raincap.outputs.destinations import is_stream, open_destination
+from raincap.outputs.formats import FORMATS, OutputFormat, choose_format, formats_for
+from raincap.outputs.rows import Options, SidecarName
 
-__all__ = ["Format", "Method", "caption"]
+Format = StrEnum("Format", {each.name.upper().replace("-", "_"): each.name for each in FORMATS})  # type: ignore[misc]
 
-_VIDEO_FORMATS = (Format.TEXT, Format.JSONL, Format.VTT, Format.SRT)
-_WORDS, _OUTPUT, _VIDEO, _SPEED = "What to say", "Output", "Video", "Speed"
+_words, _output, _video, _speed = (
+    partial(typer.Option, rich_help_panel=panel) for panel in ("What to say", "Output", "Video", "Speed")
+)
 
 
-def _in(panel: str, shared: Any) -> Any:
+def _in(panel: Callable[..., Any], shared: Any) -> Any:
     """An option that other commands have too, in one of this command's panels."""
     option = get_args(shared)[1]
     names = [name for name in [option.default] if isinstance(name, str)]
-    return typer.Option(*names, metavar=option.metavar, help=option.help, rich_help_panel=panel)
+    return panel(*names, metavar=option.metavar, help=option.help)
+
+
+def _format_help() -> str:
+    photos = (f"{name} ({each.note})" if each.note else name for name, each in formats_for(video=False).items())
+    return (
+        f"{', '.join(photos)}. For video: {', '.join(formats_for(video=True))}. "
+        "By default what the suffix of --output implies, or else text; for video, jsonl."
+    )
 
 
 def caption(
@@ -39,76 +53,40 @@ def caption(
         # readable=False: an unreadable photo gets its error row instead of stopping the command.
         typer.Argument(metavar="PATH", help="Photos and folders to search for photos; or videos.", readable=False),
     ],
-    model: Annotated[str, _in(_WORDS, common.Model)] = "default",
-    method: Annotated[Method, _in(_WORDS, common.MethodOption)] = Method.MATCHED,
-    format: Annotated[
-        Format | None,
-        typer.Option(
-            "--format",
-            metavar="NAME",
-            help="text, jsonl, csv, coco, html, imagefolder, txt-sidecar, xmp-sidecar (alt text) or xmp-description "
-            "(for photo managers). For video: text, jsonl, vtt or srt. "
-            "By default what the suffix of --output implies, or else text; for video, jsonl.",
-            rich_help_panel=_OUTPUT,
-        ),
-    ] = None,
-    output: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Write here instead of to standard output.", rich_help_panel=_OUTPUT),
-    ] = None,
-    overwrite: Annotated[bool, _in(_OUTPUT, common.Overwrite)] = False,
+    model: Annotated[str, _in(_words, common.Model)] = "default",
+    method: Annotated[Method, _in(_words, common.MethodOption)] = Method.MATCHED,
+    format: Annotated[Format | None, _output("--format", metavar="NAME", help=_format_help())] = None,
+    output: Annotated[Path | None, _output(metavar="FILE", help="Write here instead of to standard output.")] = None,
+    overwrite: Annotated[bool, _in(_output, common.Overwrite)] = False,
     batch_size: Annotated[
-        int | None,
-        typer.Option(
-            min=1, metavar="N", help="Photos captioned together.", show_default="by device", rich_help_panel=_SPEED
-        ),
+        int | None, _speed(min=1, metavar="N", help="Photos captioned together.", show_default="by device")
     ] = None,
-    device: Annotated[str, _in(_SPEED, common.Device)] = "auto",
-    prompt: Annotated[str | None, _in(_WORDS, common.Prompt)] = None,
-    detail: Annotated[bool, _in(_WORDS, common.Detail)] = False,
-    speed: Annotated[Speed, _in(_SPEED, common.SpeedOption)] = common.DEFAULT_SPEED,
-    resume: Annotated[
-        bool, typer.Option("--resume", help="Add only what --output lacks.", rich_help_panel=_OUTPUT)
-    ] = False,
+    device: Annotated[str, _in(_speed, common.Device)] = "auto",
+    prompt: Annotated[str | None, _in(_words, common.Prompt)] = None,
+    detail: Annotated[bool, _in(_words, common.Detail)] = False,
+    speed: Annotated[Speed, _in(_speed, common.SpeedOption)] = common.DEFAULT_SPEED,
+    resume: Annotated[bool, _output("--resume", help="Add only what --output lacks.")] = False,
     ray: Annotated[
-        str | None,
-        typer.Option(
-            metavar="ADDRESS", help="Share the work out with Ray: local, auto or HOST:PORT.", rich_help_panel=_SPEED
-        ),
+        str | None, _speed(metavar="ADDRESS", help="Share the work out with Ray: local, auto or HOST:PORT.")
     ] = None,
     workers: Annotated[
-        int | None,
-        typer.Option(
-            min=1, metavar="N", help="Ray workers.", show_default="one a GPU, or per 4 cores", rich_help_panel=_SPEED
-        ),
+        int | None, _speed(min=1, metavar="N", help="Ray workers.", show_default="one a GPU, or per 4 cores")
     ] = None,
-    every: Annotated[
-        float, typer.Option(metavar="SECONDS", help="Time between the frames looked at.", rich_help_panel=_VIDEO)
-    ] = 1.0,
-    combine: Annotated[
-        bool,
-        typer.Option(help="On a still camera, combine neighbouring frames to remove streaks.", rich_help_panel=_VIDEO),
-    ] = True,
+    every: Annotated[float, _video(metavar="SECONDS", help="Time between the frames looked at.")] = 1.0,
+    combine: Annotated[bool, _video(help="On a still camera, combine neighbouring frames to remove streaks.")] = True,
     sidecar_name: Annotated[
         SidecarName | None,
-        typer.Option(
+        _output(
             help="stem gives a.xmp for a.jpg, and full gives a.jpg.xmp.",
             show_default="full for xmp-description, else stem",
-            rich_help_panel=_OUTPUT,
         ),
     ] = None,
-    sensitivity: Annotated[
-        float, typer.Option(metavar="0..1", help="Higher notices smaller changes.", rich_help_panel=_VIDEO)
-    ] = 0.5,
+    sensitivity: Annotated[float, _video(metavar="0..1", help="Higher notices smaller changes.")] = 0.5,
     zone: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="L,T,R,B", help="Look for changes only here, such as 0,0.5,1,1. Repeatable.", rich_help_panel=_VIDEO
-        ),
+        list[str] | None, _video(metavar="L,T,R,B", help="Look for changes only here, such as 0,0.5,1,1. Repeatable.")
     ] = None,
     ignore: Annotated[
-        list[str] | None,
-        typer.Option(metavar="L,T,R,B", help="Do not look for changes here. Repeatable.", rich_help_panel=_VIDEO),
+        list[str] | None, _video(metavar="L,T,R,B", help="Do not look for changes here. Repeatable.")
     ] = None,
 ) -> None:
     """Caption photos or video taken in heavy rain."""
@@ -122,18 +100,16 @@ def caption(
         raise UsageError(f"--every takes a number of seconds above 0, not {every:g}")
 
     if _are_videos(paths):
-        from raincap.cli.video import caption_videos
+        from raincap.cli.video import caption_videos  # It imports OpenCV.
 
         if sidecar_name:
             raise UsageError("--sidecar-name is for photos, not video")
         if ray is not None:
             raise UsageError("--ray is for photos, not video")
-        if format and format not in _VIDEO_FORMATS:
-            raise UsageError(f"the {format} format is for photos; for video choose from: {', '.join(_VIDEO_FORMATS)}")
         caption_videos(
             paths,
             load=job.load,
-            format=format.value if format else None,
+            format=format,
             output=output,
             overwrite=overwrite,
             method=job.method,
@@ -153,8 +129,15 @@ def caption(
         raise UsageError("--zone and --ignore are for video, and these are photos")
     if ray is not None:
         check_ray(ray)
-    outputs = Outputs(paths, _find_photos(paths), format, output, sidecar_name)
-    _caption_photos(job, outputs, overwrite=overwrite, resume=resume, ray=ray, workers=workers)
+    chosen = choose_format(format, output)
+    if chosen.sidecar and output:
+        raise UsageError("sidecars go beside their photos; leave out --output")
+    if sidecar_name and not chosen.sidecar:
+        sidecars = ", ".join(each.name for each in FORMATS if each.sidecar)
+        raise UsageError(f"--sidecar-name needs one of these formats: {sidecars}")
+    photos = _find_photos(paths)
+    file = chosen.writer_class().choose_file(paths, photos, output)
+    _caption_photos(job, photos, chosen, Options(file, overwrite, resume, sidecar_name), ray, workers)
 
 
 def _are_videos(paths: list[Path]) -> bool:
@@ -177,40 +160,39 @@ def _find_photos(paths: list[Path]) -> list[Path]:
 
 
 def _caption_photos(
-    job: CaptionJob, outputs: Outputs, *, overwrite: bool, resume: bool, ray: str | None, workers: int | None
+    job: CaptionJob, photos: list[Path], format: OutputFormat, options: Options, ray: str | None, workers: int | None
 ) -> None:
-    done = failed = 0
-    show = outputs.file is not None or not sys.stdout.isatty()  # Rows on a terminal show the progress themselves.
-    opened = outputs.open(job.settings(), overwrite=overwrite, resume=resume, predecessors=job.predecessors)
-    with opened as (destination, photos):
+    if options.file and not is_stream(options.file):
+        common.check_outputs([options.file], photos, overwrite=True)
+    show = options.file is not None or not sys.stdout.isatty()  # Rows on a terminal show the progress themselves.
+    with open_destination(format, photos, options, job.settings(), job.predecessors) as destination:
+        if destination.done:
+            report(f"{len(destination.done)} of {len(photos)} photos are already done")
+        pending, written = list(destination.pending), 0
         try:
             with (
-                closing(_results(job, photos, ray, workers)) as results,
-                common.progress("Captioning", len(photos), show=show) as advance,
+                closing(_results(job, pending, ray, workers)) as results,
+                common.progress("Captioning", len(pending), show=show) as advance,
             ):
-                for photo, result in zip(photos, results, strict=True):
-                    failed += not destination.write(photo, result)
-                    done += 1
+                for photo, result in zip(pending, results, strict=True):
+                    destination.write(photo, result)
+                    written += 1
                     advance()
         except KeyboardInterrupt:
-            if not done:
+            if not written:
                 raise
-            report(f"interrupted; kept the results for {done} of {len(photos)} photos")
+            report(f"interrupted; kept the results for {written} of {len(pending)} photos")
             raise typer.Exit(common.INTERRUPTED) from None
-        finally:
-            destination.finish()
-    common.exit_if_failed(failed + outputs.refused, len(outputs.photos))
+    common.exit_if_failed(destination.writer.errors, len(photos))
 
 
 def _results(
     job: CaptionJob, photos: list[Path], ray: str | None, workers: int | None
-) -> Generator[CaptionLike | ImageError, None, None]:
+) -> Generator[Caption | ImageError, None, None]:
     errors = common.errors_if_none_readable(photos)
     if len(errors) == len(photos):
         yield from errors
     elif ray is None:
         yield from job.stream(job.load(), photos)
     else:
-        from raincap.cluster.captioning import caption_on_ray
-
         yield from caption_on_ray(job, photos, ray, workers)

@@ -1,20 +1,17 @@
 """What the commands share: options, checks on outputs, progress and the exit status."""
 
-import io
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, TextIO
+from typing import Annotated
 
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from raincap.errors import ImageError, UsageError
-from raincap.media.results import report
+from raincap.errors import ImageError, UsageError, report
 from raincap.speeds import SPEEDS
 
 INTERRUPTED = 130  # the exit status after Ctrl-C
@@ -85,18 +82,6 @@ def parse_zones(texts: Iterable[str] | None) -> list[list[float]]:
     return zones
 
 
-def is_stream(output: Path) -> bool:
-    """A pipe or a device, which is written to and never replaced."""
-    return output.is_char_device() or output.is_fifo()
-
-
-def stdout() -> TextIO:
-    """Results are UTF-8 whatever the locale."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")
-    return sys.stdout
-
-
 def errors_if_none_readable(photos: Iterable[Path]) -> list[ImageError]:
     """Return every photo's error if all have one, so that a mistyped path never waits for a model."""
     from raincap.media.images import load_image
@@ -131,8 +116,8 @@ def progress(description: str, total: int, *, show: bool = True) -> Iterator[Cal
         yield lambda: bar.advance(task)
 
 
-def exit_if_failed(failed: int, total: int) -> None:
+def exit_if_failed(failed: int, total: int, inputs: str = "photos") -> None:
     if failed:
         if total > 1:
-            report(f"{failed} of {total} photos failed")
+            report(f"{failed} of {total} {inputs} failed")
         raise typer.Exit(1)

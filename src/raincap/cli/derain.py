@@ -8,9 +8,8 @@ import typer
 
 import raincap
 from raincap.cli import common
-from raincap.errors import ImageError, UsageError, enough_memory
+from raincap.errors import ImageError, UsageError, enough_memory, report
 from raincap.media.files import LAYER_TAGS, find_images, output_names, own_suffix
-from raincap.media.results import report
 
 
 class Format(StrEnum):

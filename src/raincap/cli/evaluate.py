@@ -9,8 +9,7 @@ import typer
 
 import raincap
 from raincap.cli import common
-from raincap.errors import DataError, UsageError
-from raincap.media.results import report
+from raincap.errors import DataError, UsageError, report
 from raincap.research.evaluation.columns import TableFormat
 from raincap.storage import write_atomically
 
@@ -190,6 +189,6 @@ def _write(comparison: "Comparison", format: TableFormat, output: Path | None, p
     if output:
         write_atomically(output, text)
     else:
-        common.stdout().write(text)
+        print(text, end="")
     if plot:
         write_plot(plot, comparison)

@@ -6,9 +6,8 @@ from typing import Annotated
 import typer
 
 from raincap.cli import common
-from raincap.errors import UsageError
-from raincap.media.locks import FOLDER_LOCK, locked_folder
-from raincap.media.results import report
+from raincap.errors import UsageError, report
+from raincap.storage import FOLDER_LOCK, locked_folder
 
 
 def export(

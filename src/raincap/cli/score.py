@@ -11,9 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from raincap.cli import common
-from raincap.errors import DataError
-from raincap.media.results import one_line, report
+from raincap.errors import DataError, one_line, report
 from raincap.research.evaluation.columns import Table, TableFormat, document, without_empty_columns
 
 if TYPE_CHECKING:
@@ -93,7 +91,7 @@ def score(
         )
         facts = all_facts(labels, [said[item.id] for item in items])
         systems.append(_System(name, matching, scores, facts, compare(systems[0].scores, scores) if systems else {}))
-    common.stdout().write(_as_json(systems) if format == TableFormat.JSON else _as_tables(systems, format))
+    print(_as_json(systems) if format == TableFormat.JSON else _as_tables(systems, format), end="")
     if any(_problems(matching) for matching in matchings):
         raise typer.Exit(1)
 

@@ -6,8 +6,7 @@ import typer
 
 import raincap
 from raincap.cli import common
-from raincap.errors import import_extra
-from raincap.media.results import report
+from raincap.errors import import_extra, report
 from raincap.server.settings import Settings
 
 

@@ -8,10 +8,9 @@ import typer
 
 from raincap.cli import common
 from raincap.cluster.session import check_ray
-from raincap.errors import UsageError
+from raincap.errors import UsageError, report
 from raincap.media.files import find_images
-from raincap.media.locks import FOLDER_LOCK, locked_folder
-from raincap.media.results import report
+from raincap.storage import FOLDER_LOCK, locked_folder
 
 if TYPE_CHECKING:
     from raincap.datasets.captions import CaptionedImage

@@ -87,7 +87,7 @@ def _train_on_captions(
     stage: StageChoice, recipe: "Recipe", sets: list[Path], images: Path | None, output: Path, options: "RunOptions"
 ) -> tuple[bool, int, int]:
     """Whether it finished, the photos that were unreadable, and the photos in all."""
-    from raincap.datasets.splits import Splits
+    from raincap.datasets.captions import Splits
     from raincap.research.training.runs import train_all, train_stage
 
     splits, failed = Splits([], [], []), 0

@@ -13,12 +13,11 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress
 
 from raincap.cli import common
-from raincap.errors import ImageError
-from raincap.media.locks import locked_folder
-from raincap.media.results import report
+from raincap.errors import ImageError, report
+from raincap.storage import locked_folder
 
 if TYPE_CHECKING:
-    from raincap.datasets.splits import Splits
+    from raincap.datasets.captions import Splits
     from raincap.research.training.checkpoint import RunState
     from raincap.research.training.loop import RunOptions
     from raincap.research.training.recipe import Recipe
@@ -73,8 +72,7 @@ def readable(photos: Sequence[Path], *, at_least: int | None = None) -> list[Pat
 
 def readable_splits(source: Path, images: Path | None, recipe: "Recipe", *, with_test: bool) -> tuple["Splits", int]:
     """The splits of a captioned set without its unreadable photos, and the number of those."""
-    from raincap.datasets.captions import read_captions, require_images
-    from raincap.datasets.splits import Splits, split_set
+    from raincap.datasets.captions import Splits, read_captions, require_images, split_set
 
     splits = split_set(read_captions(source, images=images), recipe.evaluate.test_photos)
     parts = [splits.train, splits.validation, splits.test if with_test else []]

@@ -124,7 +124,7 @@ def _given(context: typer.Context) -> dict[str, Any]:
 
 
 def _show(line: str) -> None:
-    print(line, file=common.stdout(), flush=True)
+    print(line, flush=True)
 
 
 @contextmanager

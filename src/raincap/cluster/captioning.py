@@ -9,14 +9,15 @@ from raincap.caption_job import CaptionJob
 from raincap.cluster.pool import Pool, Work, error_for
 from raincap.cluster.session import connected
 from raincap.errors import ImageError
-from raincap.media.results import Result
+from raincap.model.caption import Caption
+from raincap.outputs.rows import rounded
 
 _CORES = 4  # for each worker, unless told how many workers
 
 
 def caption_on_ray(
     job: CaptionJob, photos: Sequence[Path], address: str, workers: int | None
-) -> Generator[Result | ImageError, None, None]:
+) -> Generator[Caption | ImageError, None, None]:
     if not job.is_packaged:
         job = replace(job, model=str(Path(job.model).absolute()))
     with connected(address, workers) as ray:
@@ -26,12 +27,12 @@ def caption_on_ray(
         batches = [paths[start : start + size] for start in range(0, len(paths), size)]
         replies = (reply for batch in pool.map(partial(_prepare, job), batches) for reply in batch)
         for photo, reply in zip(photos, replies, strict=True):
-            yield error_for(photo, reply) if isinstance(reply, str) else Result(**reply)
+            yield error_for(photo, reply) if isinstance(reply, str) else Caption(**reply)
 
 
 def _prepare(job: CaptionJob) -> Work:
     captioner = job.load()
     return lambda paths: [
-        str(result) if isinstance(result, ImageError) else asdict(Result.of(result))
+        str(result) if isinstance(result, ImageError) else asdict(rounded(result))
         for result in job.stream(captioner, [Path(path) for path in paths])
     ]

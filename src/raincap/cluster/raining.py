@@ -8,8 +8,7 @@ from typing import Any
 from raincap.cluster.pool import Pool, Work, error_for
 from raincap.cluster.session import connected
 from raincap.datasets.rainy_format import Made, Settings
-from raincap.datasets.rainy_photo import make_photo
-from raincap.datasets.rainy_set import Orders, Outcomes, SynthJob
+from raincap.datasets.rainy_set import Orders, Outcomes, SynthJob, make_photo
 from raincap.errors import ImageError
 from raincap.weather.depth_sources import open_depth
 

@@ -1,7 +1,7 @@
-"""Captioned image sets, from COCO, Karpathy, Flickr token, CSV and imagefolder files."""
+"""Captioned image sets, from COCO, Karpathy, Flickr token, CSV and imagefolder files, and their splits."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from raincap.datasets import caption_layouts as layouts
 from raincap.datasets.caption_formats import Entry, parse, split_name
 from raincap.datasets.records import name_some, repeated
 from raincap.errors import DataError
-from raincap.media.names import on_disk
+from raincap.media.files import on_disk
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +22,15 @@ class CaptionedImage:
     captions: tuple[str, ...]
     split: str | None = None
     extra: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+
+@dataclass(frozen=True)
+class Splits:
+    """No photo is in two of them."""
+
+    train: list[CaptionedImage]
+    validation: list[CaptionedImage]
+    test: list[CaptionedImage]
 
 
 def read_captions(source: Path, *, images: Path | None = None, split: str | None = None) -> list[CaptionedImage]:
@@ -70,6 +79,32 @@ def require_images(items: Iterable[CaptionedImage]) -> None:
     paths = [item.path for item in items]
     if missing := [path for path in paths if not layouts.is_file(path)]:
         raise DataError(f"{len(missing):,} of {len(paths):,} images are missing: {name_some(missing)}")
+
+
+def split_set(items: Sequence[CaptionedImage], test_photos: int) -> Splits:
+    """Keep the set's own splits, with at most `test_photos` to test on, and make those that it lacks.
+
+    MSCOCO 2014 has no test captions. As in the paper, its validation split then gives `test_photos` to
+    testing, as many to validation, and the rest to training. A set with no splits gives a tenth to each.
+    """
+    train = [item for item in items if item.split not in ("val", "test")]
+    validation = [item for item in items if item.split == "val"]
+    test = [item for item in items if item.split == "test"]
+    if validation and not test:
+        count = min(test_photos, len(validation) // (2 if train else 10))
+        test, validation, train = (
+            validation[:count],
+            validation[count : 2 * count],
+            train + validation[2 * count :],
+        )
+    share = min(test_photos, max(1, len(items) // 10))
+    if not test:
+        test, train = train[:share], train[share:]
+    if not validation:
+        validation, train = train[:share], train[share:]
+    if not train:
+        raise DataError(f"The set's {len(items)} photos leave none to train on, after validation and test.")
+    return Splits(train, validation, test[:test_photos])
 
 
 def _drop_empty(file: Path, entries: list[Entry]) -> list[Entry]:

@@ -1,7 +1,8 @@
-"""The files of a heavy-rain data set: its manifest, its metadata and its 16-bit layers."""
+"""The files of a heavy-rain data set: its manifest, its metadata, its journal and its 16-bit layers."""
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,12 @@ from pydantic import BaseModel, Field, ValidationError
 
 from raincap.datasets.records import read_text
 from raincap.errors import DataError, ImageError
-from raincap.storage import atomic_path, write_atomically
+from raincap.storage import Journal, atomic_path, write_atomically
 from raincap.weather.equation import Pixels
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+JOURNAL = ".raincap-synth.jsonl"
 METADATA = "metadata.jsonl"
 SPLIT_FOLDERS = ("train", "val", "test")
 PARTS = ("rainy", "clean", "light", "transmission", "streaks", "depth")
@@ -65,6 +67,27 @@ class Entry(BaseModel):
 
 class Manifest(Settings):
     photos: list[Entry]
+
+
+class Progress(BaseModel):
+    """The first line of the journal, which claims the outputs before any is written. Each later one is [key, Made]."""
+
+    settings: Settings
+    entries: dict[str, Entry]  # by the rainy image's path in the folder
+    finished: bool = False
+
+
+def read_progress(folder: Path) -> Progress | None:
+    """None if the journal is absent, empty or damaged: then no file in the folder counts as ours."""
+    try:
+        lines = Journal(folder / JOURNAL).read()
+        progress = Progress.model_validate(next(lines, None))
+    except (OSError, ValueError):
+        return None
+    with suppress(ValueError, KeyError, TypeError):  # The photos from a damaged line on are made again.
+        for key, made in lines:
+            progress.entries[key].made = Made.model_validate(made)
+    return progress if progress.entries else None
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -3,29 +3,40 @@
 import hashlib
 import logging
 import re
-from collections.abc import Callable, Generator, Iterator, Sequence
+import threading
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+import cv2
+from PIL import Image
+
+from raincap.datasets import rainy_format as stored
 from raincap.datasets.caption_layouts import is_file
 from raincap.datasets.captions import CaptionedImage
-from raincap.datasets.rainy_format import MANIFEST, METADATA, PARTS, SPLIT_FOLDERS, Entry, Made, Settings, write_index
-from raincap.datasets.rainy_journal import Journal, read_journal
-from raincap.datasets.rainy_photo import make_photo
+from raincap.datasets.rainy_format import PARTS, Entry, Made, Progress, Settings, to_levels, write_levels
 from raincap.datasets.records import name_some, repeated
-from raincap.errors import DataError, ImageError, UsageError
-from raincap.media.files import output_names
-from raincap.media.names import composed
+from raincap.errors import DataError, ImageError, UsageError, enough_memory
+from raincap.media.files import composed, output_names
+from raincap.media.images import count_pixels, load_image, save_png
+from raincap.storage import Journal
+from raincap.weather.api import Shower
 from raincap.weather.depth_sources import DepthSource
+from raincap.weather.equation import Pixels
+from raincap.weather.synthesis import Weather
 
 Orders = dict[str, tuple[Path, dict[str, Path]]]  # By key: a photo, and the files to make from it.
 Outcomes = Generator[tuple[str, Made | ImageError], None, None]
 Maker = Callable[[Orders], Outcomes]
 
-_INDEX = (MANIFEST, *(f"{split}/{METADATA}" for split in SPLIT_FOLDERS))
+_INDEX = (stored.MANIFEST, *(f"{split}/{stored.METADATA}" for split in stored.SPLIT_FOLDERS))
 _UNFIT = re.compile(r"[\\\ud800-\udfff]|::")  # What readers of the metadata would not take as part of a name.
+_LARGE = 8_000_000  # Pixels. Larger photos take turns, so that memory does not grow with the workers.
+_turn = threading.Lock()
 _log = logging.getLogger(__name__)
 
 
@@ -36,7 +47,7 @@ class SynthJob:
         self, items: Sequence[CaptionedImage], folder: Path, settings: Settings, *, overwrite: bool = False
     ) -> None:
         self.folder, self.settings = folder, settings
-        before = read_journal(folder)
+        before = stored.read_progress(folder)
         if before and before.settings != settings and not overwrite:
             raise UsageError(
                 f"{folder} was made with {_differences(before.settings, settings)}; "
@@ -64,7 +75,7 @@ class SynthJob:
             if key in planned or (composed(entry.source_id), entry.source_sha256) not in again
         }
         # Sorted, so that the index does not depend on how many runs it took.
-        self.journal = Journal(settings=settings, entries=dict(sorted((kept | planned).items())))
+        self.progress = Progress(settings=settings, entries=dict(sorted((kept | planned).items())))
         self.pending = [key for key, entry in planned.items() if entry.made is None]
 
         self._stale: list[Path] = []
@@ -82,21 +93,23 @@ class SynthJob:
     def run_with(self, make: Maker) -> Iterator[ImageError | None]:
         """Like `run`, but `make` writes the photos. The journal and the index are always written here."""
         self._clear()
-        self.journal.save(self.folder)
-        orders = {key: (self.sources[key], self._paths(self.journal.entries[key])) for key in self.pending}
+        journal, entries = Journal(self.folder / stored.JOURNAL), self.progress.entries
+        journal.rewrite(self.progress.model_dump())
+        orders = {key: (self.sources[key], self._paths(entries[key])) for key in self.pending}
         with closing(make(orders)) as outcomes:
             for key, outcome in outcomes:
                 if isinstance(outcome, ImageError):
-                    del self.journal.entries[key]
+                    del entries[key]
                     yield outcome
                 else:
-                    self.journal.note(self.folder, key, outcome)
+                    entries[key].made = outcome
+                    journal.append([key, outcome.model_dump()])
                     yield None
-        made = [entry for entry in self.journal.entries.values() if entry.made]
+        made = [entry for entry in entries.values() if entry.made]
         if self.settings.layers and made:
-            write_index(self.folder, self.settings, made)
-        self.journal.finished = True
-        self.journal.save(self.folder)
+            stored.write_index(self.folder, self.settings, made)
+        self.progress.finished = True
+        journal.rewrite(self.progress.model_dump())
 
     def _in_threads(self, depth: DepthSource, workers: int, orders: Orders) -> Outcomes:
         # Threads, because NumPy, OpenCV and Pillow release the GIL, and one depth model serves them all.
@@ -121,6 +134,42 @@ class SynthJob:
         for parent in {path.parent for path in self.touched}:
             for leftover in parent.glob(f".{'[0-9a-f]' * 12}.partial"):
                 leftover.unlink(missing_ok=True)
+
+
+def make_photo(path: Path, files: Mapping[str, Path], settings: Settings, source: DepthSource) -> Made:
+    """Write `files`, which holds a path for "rainy" and, in a data set, for every other part."""
+    pixels = count_pixels(path)
+    with _turn if pixels is None or pixels > _LARGE else nullcontext():
+        photo = load_image(path)
+        try:
+            with enough_memory(path, "rain on it"):
+                return _write(photo, source(photo, path), files, settings)
+        except cv2.error as error:
+            raise ImageError(f"{path}: cannot rain on {photo.width}×{photo.height} pixels ({error})") from error
+
+
+def _write(photo: Image.Image, depth: Pixels | None, files: Mapping[str, Path], settings: Settings) -> Made:
+    shower = Shower(photo, settings.weather, settings.seed, depth)
+    parameters = _parameters(shower.sky.weather)
+    scale = 1.0
+    if shower.sky.near is not None:  # Only streaks in front of the veil take S past white.
+        scale = max(scale, *(float(shower.parts(rows).streaks.max()) for rows in shower.bands))
+    if settings.layers:
+        save_png(photo, files["clean"])
+        write_levels(files["light"], shower.gather(lambda rows: to_levels(shower.sky.light(rows))))
+        write_levels(files["transmission"], shower.gather(lambda rows: to_levels(shower.sky.transmission(rows))))
+        write_levels(files["streaks"], shower.gather(lambda rows: to_levels(shower.parts(rows).streaks, scale)))
+        write_levels(files["depth"], shower.gather(lambda rows: to_levels(shower.sky.depth[rows])))
+    save_png(shower.photograph(), files["rainy"])
+    return Made(width=photo.width, height=photo.height, streak_scale=scale, parameters=parameters)
+
+
+def _parameters(weather: Weather) -> dict[str, Any]:
+    layers = {
+        name: [{"kind": type(layer).__name__, **asdict(layer)} for layer in getattr(weather, name)]
+        for name in ("streaks", "near_streaks")
+    }
+    return asdict(weather) | layers
 
 
 def _files(entry: Entry, settings: Settings) -> dict[str, str]:

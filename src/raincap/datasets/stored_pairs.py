@@ -10,13 +10,11 @@ import numpy as np
 from PIL import Image
 
 from raincap.datasets.pairs import Example
-from raincap.datasets.rainy_format import MANIFEST, WHITE, read_layer, read_manifest
-from raincap.datasets.rainy_journal import read_journal
+from raincap.datasets.rainy_format import MANIFEST, WHITE, read_layer, read_manifest, read_progress
 from raincap.datasets.records import name_some
 from raincap.errors import DataError, ImageError, UsageError
-from raincap.media.files import find_images
+from raincap.media.files import composed, find_images
 from raincap.media.images import load_image
-from raincap.media.names import composed
 from raincap.weather.fields import resize
 
 _TWIN_FOLDERS = (("input", "target"), ("rainy", "clean"), ("rain", "norain"))
@@ -81,8 +79,8 @@ def open_pairs(folder: Path) -> StoredPairs:
     """Open a folder's training pairs, or raise a `DataError` that lists the files that are unfit."""
     if not folder.is_dir():
         raise DataError(f"{folder} is not a folder.")
-    journal = read_journal(folder)
-    if journal and not journal.finished:
+    progress = read_progress(folder)
+    if progress and not progress.finished:
         raise DataError(f"{folder} is unfinished. Run the raincap synth command that began it again.")
     if (folder / MANIFEST).exists() and not _twin_folders(folder):
         pairs, problems = _synthesised(folder), list[str]()

@@ -1,1 +1,1 @@
-"""Images in, caption formats out."""
+"""Photos in and out: finding them, decoding them, and their metadata."""

@@ -1,19 +1,29 @@
-"""Which photos the user's paths stand for, and what their outputs are called."""
+"""Which photos the user's paths stand for, which names are the same name, and what their outputs are called."""
 
 import itertools
 import os
+import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from raincap.errors import UsageError
-from raincap.media.formats import HEADER_BYTES, RAW_SUFFIXES, SUFFIXES, SUFFIXES_OF, identify
-from raincap.media.names import composed, is_hidden, on_disk
+from raincap.media.formats import RAW_SUFFIXES, SUFFIXES, SUFFIXES_OF, identify, read_header
 
 LAYER_TAGS = (".A", ".T", ".S")
 
 _MAX_STEM_BYTES = 240  # File names end at 255 bytes; this leaves room for a number, a tag and ".png".
+_HOUSEKEEPING = re.compile(
+    r"\..*|__MACOSX|Network Trash Folder|lost\+found"
+    r"|@eaDir|@tmp|@sharebin|@sharesnap|#recycle|#snapshot"  # Synology
+    r"|@Recycle(\.bin)?|@Recently-Snapshot|@__thumb|@Transcode"  # QNAP
+    r"|~snapshot|~snapsht"  # NetApp
+    r"|\$RECYCLE\.BIN|(?-i:RECYCLE[RD])|System Volume Information"  # Windows
+    r"|.*\.lrdata",  # Lightroom's previews
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 def find_images(paths: Iterable[Path], *, skip: Path | None = None) -> list[Path]:
@@ -36,6 +46,37 @@ def find_images(paths: Iterable[Path], *, skip: Path | None = None) -> list[Path
 def place_of(photo: Path) -> str:
     """The same for every spelling of a path. A link to a photo counts as a photo of its own."""
     return str(Path(os.path.realpath(photo.parent), photo.name))
+
+
+def is_hidden(name: str) -> bool:
+    """A dot file, or a folder where a system keeps thumbnails, snapshots or deleted files."""
+    return _HOUSEKEEPING.fullmatch(name) is not None
+
+
+def composed(name: object) -> str:
+    """One spelling for names that look the same. A Mac writes é as e and an accent, and most systems as one letter."""
+    return unicodedata.normalize("NFC", str(name))
+
+
+def on_disk(path: Path) -> Path:
+    """`path` as the disk spells it, if only a name that looks the same exists."""
+    if str(path).isascii() or os.path.lexists(path) or path.parent == path:
+        return path
+    folder = on_disk(path.parent)
+    if os.path.lexists(folder / path.name):
+        return folder / path.name
+    try:
+        status = folder.stat()
+        spellings = _spellings(folder, (status.st_ino, status.st_mtime_ns))
+    except (OSError, ValueError):
+        return path
+    return folder / spellings.get(composed(path.name), path.name)
+
+
+@lru_cache(maxsize=16)
+def _spellings(folder: Path, state: tuple[int, int]) -> dict[str, str]:
+    """Cached until the folder's `state` changes, as a data set asks once for each of its photos."""
+    return {composed(path.name): path.name for path in sorted(folder.iterdir())}
 
 
 def _walk(top: Path, skipped: set[str]) -> Iterator[Path]:
@@ -63,25 +104,14 @@ def _walk(top: Path, skipped: set[str]) -> Iterator[Path]:
 
 def _is_image(path: Path) -> bool:
     suffix = path.suffix.lower()
-    try:
-        if not path.is_file():  # A pipe or a device is passed over, but a dead link is a lost photo.
-            return suffix in SUFFIXES and not path.exists()
-        if suffix in SUFFIXES or suffix in RAW_SUFFIXES:
-            return suffix in SUFFIXES
-        with path.open("rb") as file:
-            return identify(file.read(HEADER_BYTES)) is not None
-    except OSError:
-        return suffix in SUFFIXES
+    if suffix in SUFFIXES:  # A pipe or a device is passed over, but a dead link is a lost photo.
+        return os.path.isfile(path) or not os.path.exists(path)  # noqa: PTH110, PTH113
+    return suffix not in RAW_SUFFIXES and identify(read_header(path)) is not None
 
 
 def own_suffix(photo: Path) -> str:
     """The suffix for a copy in the photo's true format: its own if that fits. PNG's if the format is unknown."""
-    kind = None
-    with suppress(OSError):
-        if photo.is_file():
-            with photo.open("rb") as file:
-                kind = identify(file.read(HEADER_BYTES))
-    suffixes = SUFFIXES_OF[kind or "PNG"]
+    suffixes = SUFFIXES_OF[identify(read_header(photo)) or "PNG"]
     return photo.suffix if photo.suffix.lower() in suffixes else suffixes[0]
 
 

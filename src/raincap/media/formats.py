@@ -1,6 +1,9 @@
-"""The image formats that raincap reads, and how to know them by suffix or by their first bytes."""
+"""The formats of photos and video that raincap reads, and how to know them by suffix or by their first bytes."""
 
+import os
 import re
+from contextlib import suppress
+from pathlib import Path
 
 # Pillow reads many more, some by running other programs (EPS runs Ghostscript). JPEG covers MPO.
 PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM")
@@ -27,6 +30,14 @@ RAW_SUFFIXES = frozenset(
     | {".srw", ".sti", ".x3f"}
 )
 
+VIDEO_SUFFIXES = frozenset(
+    {".mp4", ".m4v", ".mov", ".3gp", ".3g2", ".lrv", ".mkv", ".webm", ".avi", ".flv", ".wmv", ".asf", ".ogv"}
+    | {".ts", ".mts", ".m2ts", ".mpg", ".mpeg", ".vob", ".mxf", ".dav", ".y4m"}
+    | {".h264", ".264", ".h265", ".265", ".hevc", ".mjpeg", ".mjpg"}
+)
+# They count as videos, so that the reader can say why it refuses them.
+PLAYLIST_SUFFIXES = frozenset({".m3u", ".m3u8", ".ffconcat", ".mpd", ".sdp"})
+
 HEADER_BYTES = 64
 
 # Strict enough that text which begins "BM" or "P1" is not taken for an image.
@@ -41,8 +52,29 @@ _SIGNATURES = {
     "HEIC": rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)",
     "PPM": rb"P[1-6]\r?\n#|P[1-6]\s+\d+\s+\d+\s",
 }
+_VIDEO_SIGNATURE = re.compile(rb"....ftyp(iso|mp4|avc1|qt  |M4V|3g)|\x1aE\xdf\xa3|RIFF....AVI |FLV\x01", re.DOTALL)
+_MOTION_JPEG = (".mjpeg", ".mjpg")  # These begin exactly as a photo does.
 
 
 def identify(header: bytes) -> str | None:
-    """Name the format of a file that begins with `header`, if it is one of ours."""
+    """Name the format of a file that begins with `header`, if it is one of our photo formats."""
     return next((name for name, start in _SIGNATURES.items() if re.match(start, header, re.DOTALL)), None)
+
+
+def read_header(path: Path) -> bytes:
+    """Empty for what is not a readable file. Whatever reads it later will say what is wrong."""
+    with suppress(OSError):
+        if path.is_file():  # Opening a pipe would wait for a writer.
+            with path.open("rb") as file:
+                return file.read(HEADER_BYTES)
+    return b""
+
+
+def is_video(path: str | os.PathLike[str]) -> bool:
+    """Whether to read `path` as a video. Its first bytes decide where they can, and its suffix otherwise."""
+    if os.path.isdir(path):  # noqa: PTH112  Unlike Path.is_dir, this never raises.
+        return False
+    suffix, header = Path(path).suffix.lower(), read_header(Path(path))
+    if identify(header):
+        return suffix in _MOTION_JPEG
+    return bool(_VIDEO_SIGNATURE.match(header)) or suffix in VIDEO_SUFFIXES | PLAYLIST_SUFFIXES

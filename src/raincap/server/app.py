@@ -16,8 +16,7 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.staticfiles import StaticFiles
 
-from raincap.errors import RaincapError
-from raincap.media.results import report
+from raincap.errors import RaincapError, report
 from raincap.server import chat, site, uploads
 from raincap.server.middleware import Access, Admission, Outgoing
 from raincap.server.problems import explain_failures

@@ -10,6 +10,7 @@ from typing import Any
 from fastapi import APIRouter, HTTPException, Request, Response
 
 from raincap.errors import UsageError
+from raincap.outputs.rows import row_of
 from raincap.server import chat_text
 from raincap.server.chat_request import ChatRequest
 from raincap.server.problems import DOCUMENTED
@@ -73,7 +74,7 @@ async def _in_words(chat: ChatRequest, request: Request, service: Service, metho
     if photos := chat.photos():
         prompt, opening = chat_text.understand(chat.question())
         result = (await service.ask(request, photos, method, [prompt]))[prompt]
-        text, fields = opening + result.text, result.fields()
+        text, fields = opening + result.text, row_of(result)
     else:
         text, fields = chat_text.reply_without_image(chat.question()), {}
     words = re.findall(r"\s*\S+", text)
@@ -87,9 +88,9 @@ async def _in_json(form: Form, chat: ChatRequest, request: Request, service: Ser
         raise UsageError("response_format needs a picture, and the messages have no image.")
     answers = await service.ask(request, photos, method, form.prompts)
     try:
-        return _Reply([json.dumps(form.fill(answers))], answers[None].fields())
+        return _Reply([json.dumps(form.fill(answers))], row_of(answers[None]))
     except Unanswerable as reason:
-        return _Reply([str(reason)], answers[None].fields(), "refusal")
+        return _Reply([str(reason)], row_of(answers[None]), "refusal")
 
 
 def _events(head: Json, reply: _Reply, usage: bool) -> str:

@@ -11,7 +11,7 @@ from PIL import Image
 from raincap.errors import ImageError
 from raincap.facts import WEATHERS, named_in
 from raincap.media.images import load_image
-from raincap.media.results import Result
+from raincap.model.caption import Caption
 from raincap.model.confidence import is_blank
 
 MOST_CHOSEN = 3
@@ -47,7 +47,7 @@ def choose(frames: Sequence[bytes]) -> list[int]:
     return [list(thumbnails)[each] for each in chosen]
 
 
-def join(prompt: str | None, results: Sequence[Result]) -> Result:
+def join(prompt: str | None, results: Sequence[Caption]) -> Caption:
     """The event's result for a prompt, from those of its frames in their order. What any frame shows has happened."""
     best = max(results, key=lambda each: (each.probability or 0, each.confidence or 0))
     tags = {tag: max(each.tags.get(tag, 0) for each in results) for tag in best.tags if tag not in WEATHERS}

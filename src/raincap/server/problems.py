@@ -8,8 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
 
-from raincap.errors import UsageError
-from raincap.media.results import one_line
+from raincap.errors import UsageError, one_line
 
 
 class Cause(BaseModel):

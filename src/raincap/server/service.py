@@ -15,8 +15,9 @@ from PIL import Image
 
 from raincap.errors import ImageError, UsageError
 from raincap.media.images import load_image
-from raincap.media.results import Result
 from raincap.model import sentences
+from raincap.model.caption import Caption
+from raincap.outputs.rows import rounded
 from raincap.server import frames
 from raincap.server.settings import Settings
 from raincap.server.worker import Ask, Metrics, Outcome, Worker
@@ -57,14 +58,14 @@ class Service:
         self._checker.shutdown()
         self.worker.close()
 
-    async def caption(self, request: Request, photo: Photo, ask: Ask) -> Result:
+    async def caption(self, request: Request, photo: Photo, ask: Ask) -> Caption:
         if ask.method not in self.methods:
             raise UsageError(f"This model has no method '{ask.method}'. Choose from: {', '.join(self.methods)}.")
-        return Result.of(await self._run(request, photo, lambda: self.worker.caption(photo.content, ask)))
+        return rounded(await self._run(request, photo, lambda: self.worker.caption(photo.content, ask)))
 
     async def ask(
         self, request: Request, photos: Sequence[Photo], method: str, prompts: Sequence[str | None]
-    ) -> dict[str | None, Result]:
+    ) -> dict[str | None, Caption]:
         """A result for each prompt, about one photo or the frames of one event. None asks for the caption."""
         asked = [sentences.Request(prompt) for prompt in prompts]  # A bad prompt is refused before it waits its turn.
         if len(photos) == len(prompts) == 1:  # This can share a batch.
@@ -72,10 +73,10 @@ class Service:
         deadline, contents = time.monotonic() + self.settings.frames_seconds, [photo.content for photo in photos]
         chosen = await self._wait(request, self._checker.submit(frames.choose, contents))
 
-        def look() -> dict[str | None, Result]:
+        def look() -> dict[str | None, Caption]:
             seen = {}
             for place in chosen:
-                seen[place] = [Result.of(each) for each in self._captioner.ask(contents[place], prompts, method=method)]
+                seen[place] = [rounded(each) for each in self._captioner.ask(contents[place], prompts, method=method)]
                 if time.monotonic() >= deadline:
                     break
             by_prompt = zip(*(seen[place] for place in sorted(seen)), strict=True)

@@ -10,12 +10,12 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from raincap.errors import UsageError
 from raincap.facts import TAGS, THRESHOLD
-from raincap.media.results import Result
+from raincap.model.caption import Caption
 from raincap.server.chat_text import beyond_sight, title_of
 
 MOST_QUESTIONS = 32
 
-Answers = Mapping[str | None, Result]  # by prompt; the caption is under None
+Answers = Mapping[str | None, Caption]  # by prompt; the caption is under None
 
 _LEAST_CHANCE = 0.2  # With every option below this, none of them is true.
 _OTHERWISE = {"none", "other", "unknown", "nothing", "neither"}
@@ -193,7 +193,7 @@ def _yes_or_no(question: str) -> str:
     return f"{question} Answer yes or no."
 
 
-def _chance(answer: Result) -> float:
+def _chance(answer: Caption) -> float:
     if answer.probability is None:
         raise UsageError("response_format: a boolean or an enum needs the probability of yes, and the model gave none.")
     return answer.probability

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from raincap.errors import UsageError
 from raincap.media.images import ImageSource, from_float, load_image, to_float
 from raincap.model import sentences
+from raincap.outputs.rows import doubt_about, row_of
 from raincap.server.problems import DOCUMENTED
 from raincap.server.service import Photo, Served
 from raincap.server.worker import Ask
@@ -75,7 +76,7 @@ async def caption(request: Request, service: Served, options: Annotated[CaptionO
     photo, options = await _read(request, options)
     ask = Ask(options.method or service.settings.method, sentences.Request(options.prompt, options.detail))
     result = await service.caption(request, photo, ask)
-    return Captioned.model_validate(result.fields() | {"doubt": result.doubt})
+    return Captioned.model_validate(row_of(result, doubt=doubt_about(result)))
 
 
 @router.post("/derain", openapi_extra=_UPLOAD, response_class=Response, responses=_PNG)

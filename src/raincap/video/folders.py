@@ -16,9 +16,9 @@ import numpy as np
 from PIL import Image
 
 from raincap.errors import ImageError
-from raincap.media import formats, video
+from raincap.media import formats
+from raincap.media.files import is_hidden
 from raincap.media.images import load_image
-from raincap.media.names import is_hidden
 from raincap.video.files import BURST_FRAMES, BURST_SECONDS, VideoFile, sample
 from raincap.video.frames import Picture, VideoError, working_size
 from raincap.video.sources import Glimpse, Listener, Mark, Marks, Notice, unheard
@@ -27,7 +27,7 @@ POLL = 0.25  # seconds
 PATIENCE = 10.0  # seconds for which an unchanging file may be unreadable before it is reported
 LONG_BACKLOG = 100  # files
 
-_SUFFIXES = formats.SUFFIXES | video.SUFFIXES
+_SUFFIXES = formats.SUFFIXES | formats.VIDEO_SUFFIXES
 _OPENING = 65536  # bytes
 
 _log = logging.getLogger(__name__)
@@ -131,7 +131,7 @@ class Folder:
         # A photo that is replaced faster than we look never stands still, so decoding has to tell if it is whole.
         # It cannot tell while a file that was made at its full size is being filled in.
         filling = status[1:] == before[1:] and now - self._waiting[name] < PATIENCE
-        return not filling and Path(name).suffix.lower() not in video.SUFFIXES
+        return not filling and Path(name).suffix.lower() not in formats.VIDEO_SUFFIXES
 
     def _by_age(self, names: Mapping[str, Status] | list[str]) -> list[str]:
         return sorted(names, key=lambda name: (self._listed[name].changed, name))
@@ -149,7 +149,7 @@ class Folder:
         path, status = self.path / name, self._listed[name]
         try:
             status = Status.of(path.stat())
-            if not video.is_video(path):
+            if not formats.is_video(path):
                 yield from self._whole(name, status, _photo(path), every)
             elif status != self._listed[name]:  # It has grown while it waited.
                 return
@@ -244,7 +244,7 @@ class Folder:
 
 def _opens(path: Path) -> bool:
     try:
-        if video.is_video(path):
+        if formats.is_video(path):
             with VideoFile(path):
                 return True
         load_image(path, at_least=64)

@@ -13,9 +13,9 @@ import numpy as np
 from PIL import Image
 
 from raincap.errors import ImageError, UsageError, is_out_of_memory
+from raincap.media.files import composed, is_hidden
 from raincap.media.formats import HEADER_BYTES, SUFFIXES, identify
 from raincap.media.images import MAX_PIXELS, count_pixels, load_image
-from raincap.media.names import composed, is_hidden
 from raincap.weather.equation import Pixels
 
 # Gives a 2-D map of any size that is larger where the scene is farther, or None for the built-in prior.

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from raincap.media.results import one_line
+from raincap.errors import one_line
 from raincap.research.evaluation.statistics import Estimate
 from raincap.storage import write_atomically
 

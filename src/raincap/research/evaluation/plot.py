@@ -5,8 +5,7 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from raincap.errors import UsageError, import_extra
-from raincap.media.results import one_line
+from raincap.errors import UsageError, import_extra, one_line
 from raincap.research.evaluation.results import Comparison, Figures
 from raincap.research.evaluation.statistics import Estimate
 from raincap.research.evaluation.tables import photos_label, shown

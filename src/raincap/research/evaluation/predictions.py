@@ -14,8 +14,8 @@ from raincap.datasets.labels import Weather
 from raincap.datasets.tokenizer import tokenize
 from raincap.errors import DataError
 from raincap.facts import TAGS
-from raincap.media.names import composed
-from raincap.media.results import Result
+from raincap.media.files import composed
+from raincap.model.caption import Caption
 
 # How many folders of two paths agree, counted from the file upward, and whether their suffixes do.
 _Strength = tuple[float, bool]
@@ -83,12 +83,12 @@ def match_predictions(path: Path, references: Sequence[CaptionedImage]) -> Match
     return match(path, read_predictions(path), references)
 
 
-def results_in(matching: Matching, method: str) -> dict[str, Result]:
+def results_in(matching: Matching, method: str) -> dict[str, Caption]:
     """Each matched caption, with whatever else its row says of the photo."""
     rows = [(id, _with_tags(row)) for id, row in matching.rows.items()]
     details = records.read_fitting(_Details, rows, f"{method}'s")
     captions = matching.captions.items()
-    return {id: Result(text, method, **dict(more)) for (id, text), more in zip(captions, details, strict=True)}
+    return {id: Caption(text, method, **dict(more)) for (id, text), more in zip(captions, details, strict=True)}
 
 
 def _with_tags(row: records.Row) -> records.Row:

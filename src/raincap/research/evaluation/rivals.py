@@ -6,9 +6,8 @@ from pathlib import Path
 
 from raincap.datasets.captions import CaptionedImage
 from raincap.errors import DataError, ImageError, UsageError
-from raincap.media.files import find_images, output_names
-from raincap.media.names import composed
-from raincap.media.results import Result
+from raincap.media.files import composed, find_images, output_names
+from raincap.model.caption import Caption
 from raincap.research.evaluation.predictions import Prediction, match, match_predictions, results_in
 from raincap.research.evaluation.tables import PAPER_NAMES
 
@@ -20,7 +19,7 @@ class Rivals:
     """Each by its name, and then by a photo's id."""
 
     restored: dict[str, dict[str, Path]] = field(default_factory=dict)
-    results: dict[str, dict[str, Result]] = field(default_factory=dict)
+    results: dict[str, dict[str, Caption]] = field(default_factory=dict)
     sources: dict[str, Path] = field(default_factory=dict)  # each one's folder or file
 
     @property

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from raincap.media.results import one_line
+from raincap.errors import one_line
 from raincap.research.evaluation.columns import Table, TableFormat, document, without_empty_columns
 from raincap.research.evaluation.results import Comparison, Fact, Fidelity, Figures
 from raincap.research.evaluation.statistics import Estimate

@@ -13,7 +13,6 @@ from raincap.datasets.captions import CaptionedImage
 from raincap.datasets.labels import Labels, read_labels
 from raincap.errors import ImageError
 from raincap.media.images import load_image
-from raincap.media.results import Result
 from raincap.model.sentences import Request
 from raincap.networks.encoders import Encoder, Prepared
 from raincap.research.evaluation.cache import Cache
@@ -42,7 +41,7 @@ class Trial:
     captions: dict[Arm, list[str]] = field(default_factory=dict)
     distances: dict[Arm, list[float]] = field(default_factory=dict)  # Eq. 11, to the reference's features
     errors: list[ImageError] = field(default_factory=list)  # of the photos left out
-    results: dict[Arm, list[Caption | Result]] = field(default_factory=dict)  # `captions`, with their other fields
+    results: dict[Arm, list[Caption]] = field(default_factory=dict)  # `captions`, with their other fields
     labels: list[Labels] = field(default_factory=list)
     answers: dict[Arm, list[list[float]]] = field(default_factory=dict)  # the chance of "yes" to each labelled question
     scores_scenes: bool = False  # Added weather is not in a photo's captions, so it is left out of what is scored.
@@ -52,7 +51,7 @@ class Trial:
         scenes = [labels.scene for labels in self.labels] if self.scores_scenes else []
         return [scene or item.captions for item, scene in zip_longest(self.items, scenes)]
 
-    def add(self, arm: Arm, result: Caption | Result) -> None:
+    def add(self, arm: Arm, result: Caption) -> None:
         self.results.setdefault(arm, []).append(result)
         self.captions.setdefault(arm, []).append(result.scene if self.scores_scenes else result.text)
 

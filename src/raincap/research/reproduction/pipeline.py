@@ -6,7 +6,7 @@ from pathlib import Path
 from PIL import Image
 
 from raincap.captioner import load
-from raincap.datasets.splits import Splits
+from raincap.datasets.captions import Splits
 from raincap.research.evaluation import tables
 from raincap.research.evaluation.columns import markdown_table
 from raincap.research.evaluation.comparison import Comparison, compare_methods

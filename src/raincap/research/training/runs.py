@@ -9,9 +9,9 @@ from time import monotonic
 import torch
 from torch import nn
 
+from raincap.datasets.captions import Splits
 from raincap.datasets.labels import read_labels
 from raincap.datasets.pairs import Pairs, RainedOn
-from raincap.datasets.splits import Splits
 from raincap.errors import TrainingError, UsageError
 from raincap.model.folder import ModelFolder, StageName, fingerprint
 from raincap.networks.adapters import carry_over

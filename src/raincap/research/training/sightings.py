@@ -7,9 +7,8 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from raincap.datasets.captions import CaptionedImage
+from raincap.datasets.captions import CaptionedImage, Splits
 from raincap.datasets.labels import Labels, Question, read_labels
-from raincap.datasets.splits import Splits
 from raincap.errors import TrainingError
 from raincap.facts import WEATHERS, named_in
 from raincap.media.images import load_image

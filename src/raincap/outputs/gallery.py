@@ -5,9 +5,11 @@ import io
 from html import escape
 from pathlib import Path
 
+from raincap.errors import one_line
 from raincap.facts import THRESHOLD
 from raincap.media.images import load_image
-from raincap.media.results import Result, Writer, one_line
+from raincap.model.caption import Caption
+from raincap.outputs.rows import Writer, doubt_about
 
 _SIDE = 512  # pixels
 
@@ -39,26 +41,24 @@ li p { margin: .3rem 0; }
 
 
 class GalleryWriter(Writer):
-    ending = "</ul>\n</main>\n</body>\n</html>\n"
+    header, ending = _HEAD, "</ul>\n</main>\n</body>\n</html>\n"
 
-    def _start(self) -> None:
-        self.stream.write(_HEAD)
-
-    def _caption(self, path: Path, caption: Result) -> None:
-        alt = f"Uncertain: {caption.text}" if caption.doubt and not caption.blank else caption.text
-        doubt = f'<p class="doubt">{_text(caption.doubt.capitalize())}.</p>' if caption.doubt else ""
+    def photo(self, path: Path, caption: Caption) -> str:
+        doubt = doubt_about(caption)
+        alt = f"Uncertain: {caption.text}" if doubt and not caption.blank else caption.text
+        warning = f'<p class="doubt">{_text(doubt.capitalize())}.</p>' if doubt else ""
         tags = {tag: chance for tag, chance in caption.tags.items() if chance >= THRESHOLD or tag == caption.weather}
         shares = {"yes": caption.probability, **tags}
         shares |= {"visibility": caption.visibility, "confidence": caption.confidence}
         facts = [path, *(f"{name} {share:.0%}" for name, share in shares.items() if share is not None)]
-        self.stream.write(
+        return (
             f'<li><figure><img src="{_thumbnail(path)}" alt="{_text(alt)}" loading="lazy"><figcaption>'
-            f"<p>{_text(caption.text)}</p>{doubt}<small>{' · '.join(map(_text, facts))}</small>"
+            f"<p>{_text(caption.text)}</p>{warning}<small>{' · '.join(map(_text, facts))}</small>"
             "</figcaption></figure></li>\n"
         )
 
-    def _error(self, path: Path, error: Exception) -> None:
-        self.stream.write(f'<li><p class="doubt">Not captioned. {_text(error)}</p></li>\n')
+    def error(self, path: Path, error: Exception) -> str:
+        return f'<li><p class="doubt">Not captioned. {_text(error)}</p></li>\n'
 
 
 def _text(value: object) -> str:
