@@ -1,4 +1,4 @@
-"""Makes rain.png, and the README's picture from what the commands really give for it.
+"""Makes rain.png and the README's picture of it, and prints the README's captions, from what the commands really give.
 
 The photo is "coffee" from scikit-image: CC0, by Rachel Michetti, courtesy of Pikolo Espresso Bar.
 """
@@ -43,6 +43,8 @@ def main() -> None:
         pen.text((left, top + 26), textwrap.fill(caption, 50), "black", ImageFont.load_default(24))
         print(f"{title}: {caption}")
     sheet.save(HERE / "example.jpg", quality=90)
+    print("Is there a spoon?", command("caption", rain, "--prompt", "Is there a spoon?"))
+    print("fog.jpg:", command("caption", HERE / "fog.jpg"))
 
 
 if __name__ == "__main__":

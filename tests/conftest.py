@@ -11,7 +11,7 @@ import pytest
 from fake_model import FakeModel, runner
 from PIL import Image, ImageDraw
 
-# On Intel, MKL's float32 products otherwise depend on the count of threads. See docs/captioning.md.
+# On Intel, MKL's float32 products otherwise depend on the count of threads. See docs/engines.md.
 if (_CPU := Path("/proc/cpuinfo")).exists() and "GenuineIntel" in _CPU.read_text():
     os.environ.setdefault("MKL_CBWR", "AUTO,STRICT")
 

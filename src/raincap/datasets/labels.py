@@ -1,4 +1,4 @@
-"""The facts that a captioned set may give for a photo, beside its captions. See docs/caption-files.md."""
+"""The facts that a captioned set may give for a photo, beside its captions. See docs/data.md."""
 
 import ast
 import json
