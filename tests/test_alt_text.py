@@ -149,6 +149,7 @@ def test_each_spelling_of_xmp_ends_with_one_alt_text(old, captioned):
     [
         (packet()[:-60], "not well-formed"),
         (b"<notes/>", "not XMP"),
+        pytest.param(packet(body="<a>" * 2000 + "</a>" * 2000), "nested deeper", id="deep"),
         (b'<!DOCTYPE a [<!ENTITY b "c">]><a>&b;</a>', "DOCTYPE"),
         (packet().decode("utf-8-sig").encode("utf-16"), "not in UTF-8"),
     ],

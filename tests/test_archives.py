@@ -120,6 +120,15 @@ def test_a_stop_between_the_file_and_its_log_loses_nothing(run, monkeypatch):
     assert paths_in("out.jsonl") == ["in/b.png", "in/c.png", "in/a.png"]
 
 
+@pytest.mark.parametrize(
+    "saved", [lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n"), bytes.rstrip], ids=["windows", "no-end"]
+)
+def test_a_journal_that_an_editor_saved_still_counts(run, saved):
+    assert run("caption in --output out.csv")[0] == 0
+    Path(".out.csv.raincap").write_bytes(saved(Path(".out.csv.raincap").read_bytes()))
+    assert run("caption in --output out.csv --resume") == (0, "", "raincap: 3 of 3 photos are already done\n")
+
+
 def test_resume_knows_photos_by_another_spelling_and_after_a_move(run, model, monkeypatch):
     assert run("caption in --output out.jsonl")[0] == 0
     assert run(f"caption {Path('in').absolute()} --output out.jsonl --resume --batch-size 2")[0] == 0

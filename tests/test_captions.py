@@ -154,6 +154,8 @@ def test_empty_captions_are_named_and_left_out(tmp_path, caplog):
         ({"captions.json": coco(SET), "x/雨.jpg": "", "y/雨.jpg": ""}, r"could be in .*x, .*y"),
         ({"captions.json": " \n"}, "is empty"),
         ({"captions.json": coco(SET)[:-9]}, r"line \d+: not valid JSON"),
+        ({"captions.json": "[" * 100_000}, "nested too deeply"),
+        ({"captions.json": "9" * 5000}, "too long a number"),
         ({"captions.json": "[]"}, "holds no captions"),
         ({"captions.json": "[1]"}, "entry 1: expected an object"),
         ({"captions.json": coco(SET).replace('"id": 2', '"id": 7')}, "missing from 'images': 2"),

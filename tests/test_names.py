@@ -9,7 +9,7 @@ from fake_model import listing
 from PIL import Image
 
 from raincap.datasets.captions import read_captions
-from raincap.datasets.stored_pairs import open_pairs
+from raincap.datasets.pairs import open_pairs
 
 pytestmark = pytest.mark.parametrize("forms", [("NFC", "NFD"), ("NFD", "NFC")], ids="-".join)
 

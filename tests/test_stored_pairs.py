@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 from raincap.datasets.captions import CaptionedImage
+from raincap.datasets.pairs import open_pairs
 from raincap.datasets.rainy_format import Settings
 from raincap.datasets.rainy_set import SynthJob
-from raincap.datasets.stored_pairs import open_pairs
 from raincap.errors import DataError
 from raincap.weather.depth_sources import open_depth
 from raincap.weather.presets import PRESETS

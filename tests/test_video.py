@@ -267,7 +267,7 @@ def test_one_video_goes_into_a_new_folder_as_several_do(clip, tmp_path):
     assert {path.name for path in (tmp_path / "out").iterdir()} == {".clip.srt.raincap", "clip.srt"}
 
 
-@pytest.mark.parametrize("form", ["rtsp://{}/live", "HTTP://{}/a.mp4", "https://{}/snapshot.jpg"])
+@pytest.mark.parametrize("form", ["rtsp://{}/live", "HTTP://{}/a.mp4", "https://{}/snapshot.jpg", "rtmp://{}/live"])
 def test_caption_sends_a_cameras_url_to_watch_without_repeating_it(form, capsys):
     with camera() as server:
         assert run_in_process("caption", form.format(f"admin:s3cret@{server.host}"), "--format", "jsonl") == 2

@@ -26,6 +26,7 @@ MOVED: dict[str, tuple[str, ...]] = {
     "datasets.rainy_journal": ("datasets.rainy_format",),
     "datasets.rainy_photo": ("datasets.rainy_set",),
     "datasets.splits": ("datasets.captions",),
+    "datasets.stored_pairs": ("datasets.pairs",),
     "media.gallery": ("outputs.gallery",),
     "media.imagefolder": ("outputs.writers",),
     "media.locks": ("storage",),

@@ -66,9 +66,11 @@ class Journal:
         self.path = path
 
     def read(self) -> Iterator[Any]:
-        """Raises ValueError on reaching a damaged line."""
-        *lines, _torn = self.path.read_bytes().split(b"\n")
-        return map(json.loads, lines)
+        """Raises ValueError on reaching a damaged line, unless that is the last and has no end."""
+        *lines, last = self.path.read_bytes().split(b"\n")
+        yield from map(json.loads, lines)
+        with suppress(ValueError):
+            yield json.loads(last)
 
     def rewrite(self, *values: object) -> None:
         """Each run calls this before `append`, so that nothing is added to a torn line."""

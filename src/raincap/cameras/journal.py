@@ -38,6 +38,7 @@ class CameraJournal:
     def __init__(self, output: Path | None, format: str = "jsonl") -> None:
         self._output, self._lock, self._closed = output, threading.RLock(), False
         self._facts: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+        self._lines = 0  # since the journal was last written anew
         if output:
             _check(output, format)
             self._journal = Journal(beside(output.resolve(), "state"))

@@ -143,7 +143,7 @@ def caption(
 def _are_videos(paths: list[Path]) -> bool:
     videos = [path for path in paths if is_video(path)]
     for path in paths:  # Refused here, because a row of results would repeat the URL, password and all.
-        if re.match(r"rtsps?:/|https?:/[^/]*@" if path not in videos else r"\w\w+:/", path.as_posix(), re.IGNORECASE):
+        if re.match(r"\w\w+:/" if path in videos else r"rtsps?:/|\w\w+:/[^/]*@", path.as_posix(), re.IGNORECASE):
             raise UsageError("URLs are not fetched; download the file, or follow a camera with `raincap watch`")
     if videos and len(videos) < len(paths):
         raise UsageError(f"{videos[0]} is a video; caption videos and photos in separate calls")

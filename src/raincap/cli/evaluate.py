@@ -82,7 +82,7 @@ def evaluate(
     """Measure each method: in added rain, on rainy photos with captions, or on rainy and clean pairs."""
     from raincap.datasets.caption_layouts import caption_files_under
     from raincap.datasets.captions import CaptionedImage
-    from raincap.datasets.stored_pairs import find_twins
+    from raincap.datasets.pairs import find_twins
     from raincap.research.evaluation.conditions import plan_conditions, rain_makers
     from raincap.research.evaluation.groups import check_fields
     from raincap.research.evaluation.rivals import read_rivals

@@ -101,8 +101,7 @@ def _train_on_captions(
 def _train_on_pairs(
     stage: StageChoice, recipe: "Recipe", images: Path | None, stored: Path | None, output: Path, options: "RunOptions"
 ) -> tuple[bool, int, int]:
-    from raincap.datasets.pairs import Pairs, RainedOn
-    from raincap.datasets.stored_pairs import open_pairs
+    from raincap.datasets.pairs import Pairs, RainedOn, open_pairs
     from raincap.research.training.runs import FROM_PAIRS
     from raincap.weather.presets import find_preset
 

@@ -9,7 +9,7 @@ from typing import Any
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from raincap.datasets.records import read_text
 from raincap.errors import DataError, ImageError
@@ -98,7 +98,7 @@ def read_manifest(folder: Path) -> Manifest:
         if version != FORMAT_VERSION:
             raise DataError(f"{path} has format version {version}, but this raincap reads {FORMAT_VERSION}.")
         return Manifest.model_validate(document)
-    except (json.JSONDecodeError, ValidationError) as error:
+    except (ValueError, RecursionError) as error:
         raise DataError(f"{path} is damaged. Run the raincap synth command that made it again.") from error
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import re
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -21,7 +20,7 @@ from raincap.datasets.captions import CaptionedImage
 from raincap.datasets.rainy_format import PARTS, Entry, Made, Progress, Settings, to_levels, write_levels
 from raincap.datasets.records import name_some, repeated
 from raincap.errors import DataError, ImageError, UsageError, enough_memory
-from raincap.media.files import composed, output_names
+from raincap.media.files import UNFIT_FOR_DATASETS, composed, output_names
 from raincap.media.images import count_pixels, load_image, save_png
 from raincap.storage import Journal
 from raincap.weather.api import Shower
@@ -34,7 +33,6 @@ Outcomes = Generator[tuple[str, Made | ImageError], None, None]
 Maker = Callable[[Orders], Outcomes]
 
 _INDEX = (stored.MANIFEST, *(f"{split}/{stored.METADATA}" for split in stored.SPLIT_FOLDERS))
-_UNFIT = re.compile(r"[\\\ud800-\udfff]|::")  # What readers of the metadata would not take as part of a name.
 _LARGE = 8_000_000  # Pixels. Larger photos take turns, so that memory does not grow with the workers.
 _turn = threading.Lock()
 _log = logging.getLogger(__name__)
@@ -189,7 +187,7 @@ def _as_named_before(planned: dict[str, Entry], earlier: dict[str, Entry]) -> di
 
 
 def _entries(items: Sequence[CaptionedImage], settings: Settings) -> list[Entry]:
-    paths = [Path(_UNFIT.sub("_", item.path.as_posix())) for item in items]
+    paths = [Path(UNFIT_FOR_DATASETS.sub("_", item.path.as_posix())) for item in items]
     if twice := repeated(map(str, paths)):
         raise DataError(f"These photos are listed more than once: {name_some(twice)}.")
     names = output_names(paths, tags=())
@@ -197,7 +195,7 @@ def _entries(items: Sequence[CaptionedImage], settings: Settings) -> list[Entry]
     entries = [
         Entry(
             name=names[path],
-            source_id=_UNFIT.sub("_", item.id),
+            source_id=UNFIT_FOR_DATASETS.sub("_", item.id),
             source_sha256=_digest(item.path),
             split=item.split or default,
             captions=list(item.captions),

@@ -57,6 +57,8 @@ def json_rows(path: Path, text: str) -> list[tuple[str, Row]]:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             raise DataError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from error
+        except (RecursionError, ValueError) as error:
+            raise DataError(f"{path}, line {line}: the JSON is nested too deeply, or has too long a number.") from error
         if isinstance(value, list):
             rows += [(f"{path}, entry {number}", entry) for number, entry in enumerate(value, 1)]
         else:

@@ -13,6 +13,7 @@ from raincap.errors import UsageError
 from raincap.media.formats import RAW_SUFFIXES, SUFFIXES, SUFFIXES_OF, identify, read_header
 
 LAYER_TAGS = (".A", ".T", ".S")
+UNFIT_FOR_DATASETS = re.compile(r"[\\\ud800-\udfff]|::")  # With one such name, `datasets` fails on the whole set.
 
 _MAX_STEM_BYTES = 240  # File names end at 255 bytes; this leaves room for a number, a tag and ".png".
 _HOUSEKEEPING = re.compile(

@@ -16,6 +16,7 @@ from raincap.errors import DataError
 ALT_TEXT, EXTENDED = "AltTextAccessibility", "ExtDescrAccessibility"
 LONGEST_ALT_TEXT = 250  # characters, by the IPTC standard
 
+_DEEPEST = 100  # elements inside one another
 _RDF = "http://www.w3.org/1999/02/22-rdf-syntax-ns#"
 _IPTC = "Iptc4xmpCore"
 _NAMESPACES = {
@@ -191,6 +192,8 @@ def _parse(content: bytes) -> _Element:
         tag = _START_TAG.match(content, parser.CurrentByteIndex)
         if tag is None or b"\0" in tag[0]:
             raise DataError("is not in UTF-8")
+        if len(inside) >= _DEEPEST:
+            raise DataError(f"is nested deeper than the limit of {_DEEPEST} elements")
         element = _Element(name, attributes, tag)
         if inside:
             inside[-1].children.append(element)

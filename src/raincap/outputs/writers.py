@@ -12,13 +12,12 @@ from pathlib import Path
 
 from raincap.errors import ImageError, UsageError, one_line, report
 from raincap.facts import TAGS
-from raincap.media.files import place_of
+from raincap.media.files import UNFIT_FOR_DATASETS, place_of
 from raincap.model.caption import Caption
 from raincap.outputs.rows import Options, Row, Writer, doubt_about, row_of
 
 _COCO_STEM = re.compile(r"(?:COCO_[a-z]+[0-9]{4}_)?([0-9]{12})")
 _METADATA = "metadata.jsonl"
-_UNFIT_NAME = re.compile(r"[\\\ud800-\udfff]|::")  # `datasets` would fail on the whole set.
 # SRT has no escapes, and players obey <tags>, {\overrides} and \N in it. So those marks become look-alikes.
 _SRT_MARKS = str.maketrans("<>{}\\", "‹›｛｝＼")
 
@@ -125,7 +124,7 @@ class ImageFolderWriter(Writer):
             return ""
         assert self.options.file
         name = _name_within(self.options.file.parent, path)
-        if _UNFIT_NAME.search(name):
+        if UNFIT_FOR_DATASETS.search(name):
             raise ImageError(f"{path}: an imagefolder cannot hold a name with '\\', '::' or bytes that are not text")
         row = row_of(caption, file_name=name, text=caption.text)
         if not self._columns:  # `datasets` wants the same in every row, and Parquet has no type for an empty object.

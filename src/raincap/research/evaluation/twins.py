@@ -8,7 +8,7 @@ from PIL import Image
 
 from raincap.captioner import Captioner
 from raincap.datasets.captions import CaptionedImage
-from raincap.datasets.stored_pairs import Twin
+from raincap.datasets.pairs import Twin
 from raincap.media.images import load_image
 from raincap.research.evaluation.comparison import compare_methods
 from raincap.research.evaluation.restorations import open_meter
