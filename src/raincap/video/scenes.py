@@ -11,14 +11,13 @@ from itertools import combinations
 from math import ceil, floor, log
 from typing import Any
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from raincap.errors import UsageError
+from raincap.media.filters import Map, blur, dilate, enlarge, shrink
 from raincap.video.frames import Picture
 
-Map = NDArray[np.float32]
 Cells = NDArray[np.bool_]
 Zone = Sequence[float]  # left, top, right, bottom, as shares of the upright frame's width and height
 
@@ -39,17 +38,17 @@ class Scene:
     """A burst as a coarse grid of colours with the rain taken out, and how much rain still shakes each cell."""
 
     def __init__(self, burst: Sequence[Picture]) -> None:
-        sketches = np.stack([_shrink(picture.astype(np.float32), _SKETCH) for picture in burst])
-        solid = np.stack([cv2.morphologyEx(each, cv2.MORPH_OPEN, np.ones((3, 3), np.uint8)) for each in sketches])
-        self.fine = np.stack([_shrink(each, _FINE) for each in solid])
-        self.history = np.stack([_shrink(each, _CELLS) for each in self.fine])  # [N, rows, columns, 3]
+        sketches = np.stack([shrink(picture, _SKETCH) for picture in burst])
+        solid = np.stack([dilate(-dilate(-each, 3), 3) for each in sketches])  # An opening drops what is thin.
+        self.fine = np.stack([shrink(each, _FINE) for each in solid])
+        self.history = np.stack([shrink(each, _CELLS) for each in self.fine])  # [N, rows, columns, 3]
         self.solid, thin = solid, sketches - solid
         if len(burst) > 1:
-            self.rain = _spread(_shrink(_flicker(thin), _CELLS), 1.5)
+            self.rain = _spread(shrink(_flicker(thin), _CELLS), 1.5)
             # Rain shakes the cells no more than it does the thin detail. More is movement, and must not hide a change.
             self.noise = np.minimum(_spread(_flicker(self.history), 1.5), self.rain)
         else:  # In a lone frame, streaks cannot be told from texture.
-            self.rain = self.noise = _LONE_RAIN * _spread(_shrink(_power(thin[0]), _CELLS), 1.5)
+            self.rain = self.noise = _LONE_RAIN * _spread(shrink(_power(thin[0]), _CELLS), 1.5)
         # The median is steadier than the first frame, but may only stray from it as far as rain explains.
         first, reach = self.history[0], 4 * self.noise[..., None]
         self.cells = _median(self.history).clip(first - reach, first + reach)
@@ -109,8 +108,8 @@ class ChangeDetector:
             # A walker shakes one burst and rain shakes both, so the calmer of the two shows the rain.
             rain = np.minimum(_spread(_flicker(now), 4), _spread(_flicker(then), 4))
         else:
-            rain = _LONE_BLOBS * cv2.resize(np.maximum(scene.rain, earlier.rain), _FINE)
-        light = (_STEADY + 2 * abs(log(gain))) * cv2.resize(contrast, _FINE)  # One gain never fits a whole scene.
+            rain = _LONE_BLOBS * enlarge(np.maximum(scene.rain, earlier.rain), _FINE)
+        light = (_STEADY + 2 * abs(log(gain))) * enlarge(contrast, _FINE)  # One gain never fits a whole scene.
         noise = np.sqrt(np.maximum(rain, usual) ** 2 + light**2 + _BLOB_NOISE**2)
         return max(_lasting(each / noise) for each in (came, went))
 
@@ -138,20 +137,16 @@ def _covered(zones: Sequence[Zone]) -> Cells:
     return cells
 
 
-def _shrink(image: Map, size: tuple[int, int]) -> Map:
-    return cv2.resize(image, size, interpolation=cv2.INTER_AREA)
-
-
 def _details(frames: Iterable[Map], watched: Cells, reach: float) -> list[Map]:
     """In each frame, how each watched cell differs from the watched ones around it. Nothing leaks in from others."""
     weight = np.dstack([watched] * 3).astype(np.float32)
-    around = np.maximum(cv2.GaussianBlur(weight, (0, 0), reach), 1e-6)
-    return [(each - cv2.GaussianBlur(each * weight, (0, 0), reach) / around) * weight for each in frames]
+    around = np.maximum(blur(weight, reach), 1e-6)
+    return [(each - blur(each * weight, reach) / around) * weight for each in frames]
 
 
 def _blobs(frames: Map, watched: Cells) -> Map:
     """What each frame holds that is about the size and shape of a far person."""
-    return np.stack([cv2.GaussianBlur(each, (0, 0), sigmaX=1, sigmaY=2) for each in _details(frames, watched, 5)])
+    return np.stack([blur(each, across=1, down=2) for each in _details(frames, watched, 5)])
 
 
 def _power(colours: Map) -> Map:
@@ -167,7 +162,7 @@ def _median(frames: Iterable[NDArray[Any]]) -> Map:
 
 def _lasting(frames: Map) -> float:
     """The highest value that most frames reach near one place. A person walks on, and a streak is gone."""
-    return float(_median(cv2.dilate(each, np.ones((_STRIDE, _STRIDE), np.uint8)) for each in frames).max())
+    return float(_median(dilate(each, _STRIDE) for each in frames).max())
 
 
 def _flicker(frames: Map) -> Map:
@@ -177,4 +172,4 @@ def _flicker(frames: Map) -> Map:
 
 def _spread(squares: Map, reach: float) -> Map:
     """The root of a local mean of squares."""
-    return np.sqrt(cv2.GaussianBlur(squares, (0, 0), reach))
+    return np.sqrt(blur(squares, reach))

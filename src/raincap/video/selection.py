@@ -3,12 +3,12 @@
 import re
 from collections.abc import Sequence
 
-import cv2
 import numpy as np
 from PIL import Image
 
+from raincap.media.filters import Map, dilate, enlarge
 from raincap.video.frames import Picture
-from raincap.video.scenes import FEWEST_FRAMES, ChangeDetector, Map, Scene, Zone, ranked
+from raincap.video.scenes import FEWEST_FRAMES, ChangeDetector, Scene, Zone, ranked
 
 _MOST_DRIFT = 1.3
 _MOST_MOVING = 0.35  # share of the frame
@@ -58,8 +58,7 @@ def combine_burst(burst: Sequence[Picture], scene: Scene) -> Picture:
     moving = scene.moving()
     if moving.mean() > _MOST_MOVING or scene.drift() > _MOST_DRIFT:
         return first
-    keep = cv2.dilate(moving.astype(np.float32), np.ones((3, 3), np.uint8))
-    keep = cv2.resize(keep, first.shape[1::-1], interpolation=cv2.INTER_LINEAR)[..., None]
+    keep = enlarge(dilate(moving.astype(np.float32), 3), (first.shape[1], first.shape[0]))[..., None]
     # Streaks only ever add light (Eq. 4), so each pixel's darker values are the true ones. Their mean has less noise.
     behind = np.mean(ranked(burst)[: len(burst) // 2], 0, np.float32)
     return np.rint(keep * first + (1 - keep) * behind).astype(np.uint8)

@@ -1,0 +1,66 @@
+"""Resizing, blurring and dilating float32 arrays [H, W] or [H, W, C].
+
+They give what OpenCV's do, which the slim install leaves out for its size. Only synthetic weather needs it.
+"""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+Map = NDArray[np.float32]
+
+
+def enlarge(plane: Map, size: tuple[int, int]) -> Map:
+    """A plane [H, W] at a larger (width, height), by bilinear interpolation."""
+    return np.asarray(Image.fromarray(plane).resize(size, Image.Resampling.BILINEAR))
+
+
+def shrink(image: NDArray[Any], size: tuple[int, int]) -> Map:
+    """Each pixel of the new (width, height) is the mean of the area that it covers."""
+    for count in reversed(size):
+        if len(image) % count:
+            rows, shares = _covered(len(image), count)
+            image = np.einsum("nk,nk...->n...", shares, image[rows])
+        else:  # The same, and quicker.
+            runs = image.reshape(count, -1, *image.shape[1:])
+            image = np.einsum("nk...->n...", runs, dtype=np.float32, casting="same_kind") / runs.shape[1]
+        image = image.swapaxes(0, 1).copy()
+    return image
+
+
+def blur(image: Map, across: float, down: float | None = None) -> Map:
+    """A Gaussian blur with these standard deviations, mirrored at the edges. For small images only."""
+    planes = np.ascontiguousarray(np.moveaxis(image, (0, 1), (-2, -1)))
+    blurred = _gaussian(image.shape[0], down or across) @ planes @ _gaussian(image.shape[1], across).T
+    return np.moveaxis(blurred, (-2, -1), (0, 1))
+
+
+def dilate(image: Map, side: int) -> Map:
+    """The highest value in the square of an odd `side` around each pixel."""
+    for _ in range(2):
+        highest = np.copy(image)
+        for step in range(1, side // 2 + 1):
+            np.maximum(highest[step:], image[:-step], out=highest[step:])
+            np.maximum(highest[:-step], image[step:], out=highest[:-step])
+        image = highest.swapaxes(0, 1)
+    return image
+
+
+@cache
+def _covered(old: int, new: int) -> tuple[NDArray[np.intp], Map]:
+    """For each new row, the old ones that it covers, and how much of it each fills."""
+    edges = np.arange(new)[:, None] * old // new + np.arange(old // new + 3)
+    filled = (edges * new / old - np.arange(new)[:, None]).clip(0, 1)
+    return edges[:, :-1].clip(max=old - 1), np.diff(filled).astype(np.float32)
+
+
+@cache
+def _gaussian(length: int, sigma: float) -> Map:
+    """[length, length]: the blur of one line, cut off at four standard deviations."""
+    reach = (round(8 * sigma + 1) | 1) // 2
+    bell = np.exp(-0.5 * (np.arange(-reach, reach + 1) / sigma) ** 2)
+    mirrored = np.pad(np.eye(length), ((reach, reach), (0, 0)), "reflect")
+    return np.apply_along_axis(np.convolve, 0, mirrored, bell / bell.sum(), "valid").astype(np.float32)
