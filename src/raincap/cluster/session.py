@@ -47,12 +47,12 @@ def _start(ray: Any, address: str, workers: int | None) -> None:
         if address != "local":
             ray.init(address, **quiet)
             return
-        # Ray has no setting for these two. With the dashboard and usage reports both off, it still starts an API
-        # server that queries cloud metadata addresses; nothing here needs that server. Should Ray rename either,
-        # this fails rather than goes on.
+        # Ray 2.61 has no setting for these two. It always starts an API server, which nothing here needs, and whose
+        # `UsageStatsHead.run` queries cloud metadata addresses before it looks at whether reports are off.
+        # And it reads _LOOPBACK only on import. Should Ray rename either, this fails rather than goes on.
         with (
             patch("ray._private.node.Node.start_api_server"),
-            patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # in case Ray was imported earlier
+            patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         ):
             cores = max(workers or 1, _cores())
             # Where Ray finds a TPU, it asks a metadata server about it.
