@@ -4,6 +4,7 @@ import gc
 import io
 import random
 import socket
+import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -141,6 +142,12 @@ def test_rain_thickens_with_its_strength_from_none(server, http):
     errors = [np.abs(rained(file.getvalue(), strength) - np.asarray(scene)).mean() for strength in (0, 0.2, 0.6, 1)]
     assert 0 == errors[0] < errors[1] < errors[2] < errors[3]
     assert rained(photo(1, size=(3200, 40)), 0.5).shape == (20, 1600, 3)
+
+
+def test_without_opencv_a_photo_is_still_shown_and_rain_says_what_to_install(server, http, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cv2", None)
+    assert http.post(f"{server.url}/rain?strength=0", content=photo(1)).content.startswith(b"\x89PNG")
+    assert "[rain]" in cause(http.post(f"{server.url}/rain", content=photo(1)), 501)
 
 
 def test_an_oversized_body_is_refused_before_it_is_sent(server, http):

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
+from raincap.distribution import how_to_install
+
 # torch, OpenCV, ONNX Runtime and the image decoders have no MemoryError, and say it in words.
 _NO_MEMORY = re.compile(
     r"out of memory|(not enough|insufficient|can't allocate|cannot allocate) memory|failed to allocate|bad.alloc"
@@ -40,6 +42,10 @@ class ModelError(RaincapError):
 
 class TrainingError(RaincapError):
     """A training run cannot start or go on."""
+
+
+class NotInstalledError(RaincapError):
+    """An optional part is missing."""
 
 
 def one_line(text: object) -> str:
@@ -78,6 +84,4 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise RaincapError(
-            f"{purpose} needs the '{extra}' extra. In raincap's source folder, run: pip install \".[{extra}]\""
-        ) from error
+        raise NotInstalledError(f"{purpose} needs the '{extra}' extra. {how_to_install(extra)}") from error

@@ -5,11 +5,11 @@ import logging
 import os
 import pkgutil
 import sys
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
+from raincap.distribution import SLIM_LACKS, how_to_install, installed
 from raincap.errors import RaincapError, UsageError, is_out_of_memory
 from raincap.storage import NO_ROOM
 
@@ -28,7 +28,7 @@ for name in COMMANDS:
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"raincap {version('raincap')}")
+        print(f"raincap {installed().version}")
         raise typer.Exit
 
 
@@ -48,7 +48,7 @@ def main() -> None:
     try:
         app(prog_name="raincap")
     except Exception as error:
-        if not (isinstance(error, RaincapError | OSError) or is_out_of_memory(error)):
+        if not (isinstance(error, RaincapError | OSError) or is_out_of_memory(error) or _left_out(error)):
             raise
         print(f"raincap: {_explain(error)}", file=sys.stderr)
         try:
@@ -58,7 +58,14 @@ def main() -> None:
         sys.exit(2 if isinstance(error, UsageError) else 1)
 
 
+def _left_out(error: Exception) -> str | None:
+    """The missing module, if it is one that the slim install does not have."""
+    return error.name if isinstance(error, ModuleNotFoundError) and error.name in SLIM_LACKS else None
+
+
 def _explain(error: Exception) -> str:
+    if module := _left_out(error):
+        return f"this needs the full install, for the module '{module}'. {how_to_install()}"
     if is_out_of_memory(error):
         return "not enough memory; close other programs, or use a smaller batch or fewer workers"
     if isinstance(error, OSError) and error.errno in NO_ROOM:

@@ -7,7 +7,6 @@ import socket
 import threading
 import time
 from contextlib import closing
-from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 import uvicorn
@@ -16,6 +15,7 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.staticfiles import StaticFiles
 
+from raincap.distribution import installed
 from raincap.errors import RaincapError, report
 from raincap.server import chat, site, uploads
 from raincap.server.middleware import Access, Admission, Outgoing
@@ -40,7 +40,7 @@ def create_app(service: Service) -> FastAPI:
     app = FastAPI(
         title="raincap",
         summary="Says what is in a photo taken in heavy rain.",
-        version=version("raincap"),
+        version=installed().version,
         docs_url=None,
         redoc_url=None,
         # Newer FastAPIs export to OpenTelemetry if the environment says so. Older ones ignore this.

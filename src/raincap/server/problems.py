@@ -8,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
 
-from raincap.errors import UsageError, one_line
+from raincap.errors import NotInstalledError, UsageError, one_line
 
 
 class Cause(BaseModel):
@@ -32,7 +32,7 @@ def problem(status: int, message: str, headers: Mapping[str, str] | None = None)
 
 
 def explain_failures(app: FastAPI) -> None:
-    for kind in (HTTPException, RequestValidationError, ValidationError, UsageError, Exception):
+    for kind in (HTTPException, RequestValidationError, ValidationError, UsageError, NotInstalledError, Exception):
         app.add_exception_handler(kind, _explain)
 
 
@@ -47,5 +47,7 @@ async def _explain(request: Request, error: Exception) -> Response:
         return problem(400, f"{place[:200] or 'body'}: {first['msg']}")
     if isinstance(error, UsageError):
         return problem(400, str(error))
+    if isinstance(error, NotInstalledError):
+        return problem(501, str(error))
     # uvicorn logs the error and drops the connection, so the client must not send on it again.
     return problem(500, "The server failed on this request. Its log has the cause.", {"Connection": "close"})

@@ -8,15 +8,13 @@ from fastapi import APIRouter, Query, Request, Response
 from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field
 
-from raincap.errors import UsageError
+from raincap.errors import UsageError, import_extra
 from raincap.media.images import ImageSource, from_float, load_image, to_float
 from raincap.model import sentences
 from raincap.outputs.rows import doubt_about, row_of
 from raincap.server.problems import DOCUMENTED
 from raincap.server.service import Photo, Served
 from raincap.server.worker import Ask
-from raincap.weather.streaks import NoiseStreaks
-from raincap.weather.synthesis import Weather, render
 
 router = APIRouter(responses=DOCUMENTED)
 
@@ -116,8 +114,12 @@ def add_rain_by_strength(image: ImageSource, strength: float, seed: int = 0) -> 
     """From no rain at 0 to the paper's thickest at 1. With one seed, the streaks stay where they are."""
     photo = load_image(image, at_least=MAX_SIDE)
     photo.thumbnail((MAX_SIDE, MAX_SIDE))
-    if strength == 0:
+    if strength == 0:  # The page shows photos this way, in the slim install too.
         return photo
+    import_extra("cv2", "rain", "Adding rain")
+    from raincap.weather.streaks import NoiseStreaks
+    from raincap.weather.synthesis import Weather, render
+
     streaks = NoiseStreaks(angle=-7, gain=NoiseStreaks.gain * math.sqrt(strength))
     weather = Weather(beta=_THICKEST * strength, streaks=(streaks,))
     return from_float(render(to_float(photo), weather, np.random.default_rng(seed)).rainy)

@@ -3,11 +3,11 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from importlib.metadata import version
 
 import numpy as np
 
 from raincap.datasets.tokenizer import tokenize
+from raincap.distribution import installed
 from raincap.errors import RaincapError, UsageError
 from raincap.research.evaluation import meteor as meteors
 from raincap.research.evaluation import statistics
@@ -87,7 +87,7 @@ class Scorer:
                 per_image[key] = result.per_image
         signature = "|".join(
             [
-                f"raincap:{version('raincap')}|{self._description}|tok:ptb|case:lower|cider:d",
+                f"raincap:{installed().version}|{self._description}|tok:ptb|case:lower|cider:d",
                 *(f"{key.lower()}:{variant}" for key, variant in variants.items()),
                 f"bootstrap:{statistics.RESAMPLES}|seed:{statistics.SEED}",
             ]

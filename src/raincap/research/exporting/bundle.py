@@ -3,13 +3,13 @@
 import json
 import tempfile
 from collections.abc import Callable
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from raincap.distribution import installed
 from raincap.errors import UsageError
 from raincap.facts import THRESHOLD
 from raincap.model.folder import ModelFolder
@@ -37,7 +37,7 @@ def export_model(model: str | Path, output: Path, report: Callable[[str], None])
     assert encoder.restorer is not None and encoder.source is not None
     facts: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
-        "raincap": version("raincap"),
+        "raincap": installed().version,
         "backbone": settings.model_dump(mode="json"),
         "clear_below": folder.manifest.clear_below,
         "gate": GATE if encoder.gate else None,
