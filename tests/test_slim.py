@@ -1,4 +1,4 @@
-"""The two distributions. `.ci/slim` installs the small one and uses it."""
+"""The two distributions. `.ci/wheel` installs the small one and uses it."""
 
 import sys
 import tomllib

@@ -27,15 +27,15 @@ def shrink(image: NDArray[Any], size: tuple[int, int]) -> Map:
         else:  # The same, and quicker.
             runs = image.reshape(count, -1, *image.shape[1:])
             image = np.einsum("nk...->n...", runs, dtype=np.float32, casting="same_kind") / runs.shape[1]
-        image = image.swapaxes(0, 1).copy()
-    return image
+        image = np.moveaxis(image, 0, -1).copy()  # NumPy is slow where the channels come last in memory.
+    return image if image.ndim == 2 else image.transpose(1, 2, 0)
 
 
 def blur(image: Map, across: float, down: float | None = None) -> Map:
     """A Gaussian blur with these standard deviations, mirrored at the edges. For small images only."""
-    planes = np.ascontiguousarray(np.moveaxis(image, (0, 1), (-2, -1)))
+    planes = np.ascontiguousarray(np.atleast_3d(image).transpose(2, 0, 1))
     blurred = _gaussian(image.shape[0], down or across) @ planes @ _gaussian(image.shape[1], across).T
-    return np.moveaxis(blurred, (-2, -1), (0, 1))
+    return blurred.transpose(1, 2, 0).reshape(image.shape)
 
 
 def dilate(image: Map, side: int) -> Map:
