@@ -88,8 +88,7 @@ def test_a_rule_that_is_still_true_after_a_restart_or_a_blank_frame_does_not_fir
     class Blinded(Lookout):
         def caption(self, photo, **options):
             caption = super().caption(photo, **options)
-            caption.blank = caption.text == "green"
-            return caption
+            return replace(caption, blank=caption.text == "green")
 
     output = tmp_path / "rows.jsonl"
     for number, colour in enumerate([BLUE, BLUE, GREEN, BLUE, RED, BLUE]):
