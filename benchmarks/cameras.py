@@ -2,11 +2,11 @@
 
     python benchmarks/cameras.py [--minutes 30] [--model default] [--photos QUIET EVENT --when person] [--keep DIR]
 
-Three cameras send H.264 and one MJPEG, at 640×360 and ten frames a second. Two give snapshots, one uploads photos and
-one clips. All show the quiet photo under falling rain. For the first fifth of the run nothing else happens, and the
-processor's load is measured. Then each shows the event photo for ten seconds in about every seventy, which must fire
-the rule once, and the live ones hang up now and then. After three fifths, the process is killed while a rule is true
-and uploads wait. More are uploaded, and it is started again.
+Three cameras send H.264 at about 1.6 Mbit/s and one MJPEG, at 640×360 and ten frames a second. Two give snapshots, one
+uploads photos and one clips. All show the quiet photo under falling rain. For the first fifth of the run nothing else
+happens, and the processor's load is measured. Then each shows the event photo for ten seconds in about every seventy,
+which must fire the rule once, and the live ones hang up now and then. After three fifths, the process is killed while a
+rule is true and uploads wait. More are uploaded, and it is started again.
 
 Before all that, `raincap caption` checks that the model tells the two photos apart. That also fills the model's caches.
 `--model stand-in` tries the service without a model: it knows the two photos, and sleeps two seconds for each caption.

@@ -75,6 +75,29 @@ def test_a_slow_captioner_gets_the_newest_frame():
             assert next(captions).text == "blue"
 
 
+def decoded(cost, clock=1.0):
+    """The delay of each frame that is decoded, of ten minutes at ten frames a second with a key frame in every ten."""
+    pace, now, delays = streams.Pace("gate"), 0.0, []
+    for number in range(6000):
+        now = max(now, number / 10)
+        if not pace.skips(SimpleNamespace(pts=number, time_base=clock / 10, is_keyframe=number % 10 == 0, size=1), now):
+            now += cost
+            delays.append(now - number / 10)
+    return delays
+
+
+@pytest.mark.parametrize("cost", [0.11, 0.2, 0.4])
+def test_a_processor_too_slow_for_a_stream_skips_frames_and_stays_near_the_present(cost, caplog):
+    delays = decoded(cost)
+    assert max(delays) < streams.MOST_LAG + 10 * cost and len(delays) > 0.9 * 600 / cost
+    assert caplog.text.count("gate: decoding falls behind") == 1
+
+
+@pytest.mark.parametrize("clock, least", [(1, 6000), (1.5, 6000), (0.99, 5980), (0.4, 5000)])
+def test_a_cameras_wrong_clock_costs_few_frames(clock, least):
+    assert len(decoded(0.01, clock)) >= least
+
+
 @pytest.mark.parametrize("scheme", ["http", "rtsp"])
 def test_a_wrong_password_stops_it_and_is_never_shown(scheme, caplog, capfd):
     caplog.set_level(logging.DEBUG, logger="libav")
@@ -162,7 +185,7 @@ def test_a_webcam_that_has_no_frame_yet_is_asked_again(tmp_path, monkeypatch):
         """Answers EAGAIN before every packet, as FFmpeg's AVFoundation device does between frames."""
 
         def __init__(self, container):
-            self.streams, self.packets = container.streams, container.demux()
+            self.format, self.streams, self.packets = container.format, container.streams, container.demux()
 
         def demux(self):
             if packet := next(self.packets, None):

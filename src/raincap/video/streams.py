@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import math
 import socket
 import ssl
 import sys
@@ -21,6 +22,7 @@ from raincap.video.urls import check_url, host_and_path, without_secrets
 
 FIRST_RETRY, LONGEST_RETRY = 0.5, 30.0  # seconds
 TIMEOUT = 15.0  # seconds of silence after which the connection counts as lost
+MOST_LAG = 3.0  # seconds by which decoding may fall behind the camera
 
 _NETWORK_ONLY = {
     "protocol_whitelist": "http,https,httpproxy,tcp,tls,udp,rtp,crypto",
@@ -33,6 +35,28 @@ _POLL = 0.01  # seconds
 _REFUSALS = ("HTTPUnauthorizedError", "HTTPForbiddenError", "HTTPNotFoundError")
 
 _log = logging.getLogger(__name__)
+
+
+class Pace:
+    """While decoding is behind the camera, only key frames are decoded. Or else the delay would grow without end."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._warned = name, False
+        self._on_time = math.inf  # our clock less the camera's, for the packet that came soonest
+        self._lag = 0.0  # at the last key frame
+
+    def skips(self, packet: Any, now: float) -> bool:
+        if not packet.is_keyframe or packet.pts is None:
+            return self._lag > MOST_LAG and packet.size > 0
+        offset = now - float(packet.pts * packet.time_base)
+        if MOST_LAG < self._lag <= offset - self._on_time:  # Skipping gained nothing, so the camera's clock is slow.
+            self._on_time = offset
+        elif self._lag > MOST_LAG and not self._warned:
+            self._warned = True
+            _log.warning("%s: decoding falls behind, so frames are skipped; try its smaller stream", self._name)
+        self._on_time = min(self._on_time, offset)
+        self._lag = offset - self._on_time
+        return False
 
 
 class Stream:
@@ -142,12 +166,13 @@ class Stream:
             return None, False
 
     def _receive(self, container: Any) -> str | None:
-        decoder = Decoder(container, self.name)
+        decoder, pace = Decoder(container, self.name), Pace(self.name)
+        live = container.format.name != "hls"  # That comes seconds at a time, and so always seems to be behind.
         for packet in self._packets(container):
             if self._stop.is_set():
                 break
             ours = packet.stream.index == decoder.stream.index
-            for frame in decoder.decode(packet) if ours else []:
+            for frame in decoder.decode(packet) if ours and not (live and pace.skips(packet, time.monotonic())) else []:
                 if not self._online:
                     self._online = True
                     self.listener(Notice("online", self.name))
