@@ -28,8 +28,8 @@ import captioning_llama as llama
 import captioning_report as report
 from captioning_contenders import Job, Result
 
+from raincap.choices import SPEEDS
 from raincap.errors import RaincapError, UsageError
-from raincap.speeds import SPEEDS
 
 RIVALS = ("one-tile", "default", "llama.cpp")
 

@@ -32,7 +32,6 @@ def files(backbone: Path, folder: Path, kind: str) -> list[Path]:
 def convert(backbone: Path, targets: list[Path], kind: str) -> None:
     import gguf
     import torch
-
     from raincap.networks.smolvlm.checkpoint import Checkpoint
 
     checkpoint = Checkpoint(backbone, torch.device("cpu"))

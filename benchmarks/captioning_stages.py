@@ -12,12 +12,12 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from raincap.networks.encoders import Encoder
+from raincap.networks.linear import Linear
 from torch import nn
 from torch.nn import functional as F
 
 from raincap import captioner
-from raincap.networks.encoders import Encoder
-from raincap.networks.linear import Linear
 from raincap.networks.smolvlm import backbone
 from raincap.networks.smolvlm.language import Language
 

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from fake_model import FakeModel, runner
 from PIL import Image, ImageDraw
 
 # On Intel, MKL's float32 products otherwise depend on the count of threads. See docs/engines.md.
 if (_CPU := Path("/proc/cpuinfo")).exists() and "GenuineIntel" in _CPU.read_text():
     os.environ.setdefault("MKL_CBWR", "AUTO,STRICT")
+
+os.environ["HF_ASSETS_CACHE"] = str(Path(__file__).parents[1] / ".pytest_cache" / "assets")  # for prepared graphs
 
 COLOURS = {"red": (220, 30, 30), "green": (30, 180, 40), "blue": (30, 50, 220), "yellow": (240, 220, 20)}
 
@@ -77,6 +78,18 @@ def tiny_smolvlm(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_dino(tmp_path_factory):
+    import torch
+    from transformers import Dinov2Config, Dinov2Model
+
+    folder = tmp_path_factory.mktemp("dino")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 7, "image_size": 42}
+    Dinov2Model(Dinov2Config(**sizes, initializer_range=0.2, layerscale_value=0.5)).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def tiny_resnet(tmp_path_factory):
     import torch
     from transformers import ResNetConfig, ResNetModel
@@ -126,11 +139,15 @@ def tiny_model(tmp_path_factory, tiny_recipe, scenes):
 
 @pytest.fixture
 def model(monkeypatch):
+    from fake_model import FakeModel
+
     return FakeModel.installed(monkeypatch)
 
 
 @pytest.fixture
 def run(model, tmp_path, monkeypatch, capsys):
+    from fake_model import runner
+
     return runner(tmp_path, monkeypatch, capsys)
 
 

@@ -29,9 +29,9 @@ class FakeModel:
         monkeypatch.setitem(vars(raincap), "load_restorer", fake.load)
         return fake
 
-    def load(self, model, *, device, speed=None):
+    def load(self, model, *, device, speed=None, engine="auto"):
         self.loads.append((model, device))
-        self.speed = speed
+        self.speed, self.engine = speed, engine
         return self
 
     def stream(self, images, *, method, batch_size, prompt, detail):

@@ -13,6 +13,7 @@ from conftest import draw_scene, run_in_process, run_process
 from PIL import Image
 
 import raincap
+from raincap.model.methods import Method
 
 METHODS = ["plain", "normalised", "source", "derained", "matched"]
 
@@ -161,14 +162,13 @@ def test_the_command_captions_a_folder_with_a_bad_file_in_it(captioner, tiny_mod
 def test_running_out_of_memory_costs_only_the_photos_that_never_fit(captioner, scenes, monkeypatch):
     photos = [scenes / "images" / f"0{number}.png" for number in range(3)]
     expected = captioner.caption(photos)
-    encoder = captioner.encoder("matched")
-    encode_all, prepare, room = encoder.encode_all, encoder.prepare, 1
+    encode, prepare, room = Method.encode, Method.prepare, 1
 
     def allocate(fits):
         torch.empty(1 if fits else 1 << 60, dtype=torch.uint8)
 
-    monkeypatch.setattr(encoder, "prepare", lambda photo: allocate(photo.width != 99) or prepare(photo))
-    monkeypatch.setattr(encoder, "encode_all", lambda batch: allocate(len(batch) <= room) or encode_all(batch))
+    monkeypatch.setattr(Method, "prepare", lambda self, photo: allocate(photo.width != 99) or prepare(self, photo))
+    monkeypatch.setattr(Method, "encode", lambda self, batch: allocate(len(batch) <= room) or encode(self, batch))
     first, *rest = captioner.stream([draw_scene(0, (99, 48))[0], *photos])
     assert str(first) == "<Image>: not enough memory to caption it"
     assert [each.text for each in rest] == [each.text for each in expected]

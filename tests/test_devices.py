@@ -6,8 +6,8 @@ from torch.nn import functional as F
 
 from raincap import hub
 from raincap.errors import ModelError, RaincapError
-from raincap.networks.attention import attend_in_groups
 from raincap.networks.pixels import find_device
+from raincap.networks.smolvlm.language import attend_in_groups
 
 NO_KERNEL = "CUDA error: no kernel image is available for execution on the device"
 

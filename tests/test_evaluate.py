@@ -12,11 +12,11 @@ from pycocoevalcap.cider.cider import Cider
 
 import raincap
 from raincap.captioner import Captioner
+from raincap.choices import SPEEDS
 from raincap.datasets.captions import read_captions
 from raincap.datasets.tokenizer import tokenize
 from raincap.model.folder import ModelFolder
-from raincap.networks.encoders import Encoder
-from raincap.speeds import SPEEDS
+from raincap.model.methods import Method
 
 CPU = torch.device("cpu")
 
@@ -85,7 +85,7 @@ def test_the_cache_saves_the_work_and_never_serves_other_rain(tiny_model, scenes
     arguments = [scenes, "--model", tiny_model, "--limit", 3]
     fresh = [evaluate(capsys, *arguments, "--seed", seed)[1] for seed in (0, 1)]
     assert [evaluate(capsys, *arguments, "--seed", seed, "--cache", tmp_path)[1] for seed in (0, 1)] == fresh
-    monkeypatch.delattr(Encoder, "encode")
+    monkeypatch.delattr(Method, "encode")
     assert evaluate(capsys, *arguments, "--cache", tmp_path)[1] == fresh[0] != fresh[1]
 
 

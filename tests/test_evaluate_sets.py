@@ -24,8 +24,8 @@ from raincap.datasets.captions import CaptionedImage
 from raincap.datasets.tokenizer import tokenize
 from raincap.facts import TAGS, Reading
 from raincap.model.folder import ModelFolder
+from raincap.model.methods import METHODS
 from raincap.model.sentences import Sentence
-from raincap.model.settings import SmolVLMSettings
 from raincap.networks.backbone import Backbone
 from raincap.networks.restorer import CascadeRestorer
 from raincap.research.evaluation import fidelity, plot, tables
@@ -47,7 +47,7 @@ class ColourNamer(Backbone):
     def encode(self, images, source=None, view=None):
         return torch.nn.functional.adaptive_avg_pool2d(images, 4).flatten(2).transpose(1, 2)
 
-    def describe(self, features, request):
+    def describe(self, features, request, on_text):
         sentences = []
         for red, green, blue in features[:, 5].tolist():
             strength = max(red, green, blue) - min(red, green, blue)
@@ -60,7 +60,8 @@ class ColourNamer(Backbone):
 @pytest.fixture(autouse=True)
 def colour_namer(monkeypatch):
     """The packaged restorer is real, and small."""
-    monkeypatch.setattr("raincap.captioner.load_backbone", lambda folder, speed: ColourNamer(speed))
+    monkeypatch.setattr("raincap.engines.torch.load_backbone", lambda folder, speed: ColourNamer(speed))
+    monkeypatch.setattr("raincap.engines.why_not", lambda manifest, captions: captions and "cannot name colours")
     monkeypatch.setattr(ModelFolder, "has", lambda self, stage: stage == "restorer")
 
 
@@ -214,7 +215,7 @@ def test_psnr_and_ssim_are_scikit_images(seed):
 def test_pairs_give_fidelity_and_agreement_with_the_clean_twins_caption(pairs, evaluate):
     found = evaluate(pairs, "--plot", pairs / "plot.png")
     inputs, targets = (sorted((pairs / name).iterdir()) for name in ("input", "target"))
-    captioner, restorer = raincap.load(), raincap.load_restorer()
+    captioner, restorer = raincap.load(), raincap.load_restorer(engine="torch")
     references = [[caption.text] for caption in captioner.caption(targets, method="plain")]
     plain, derained = (
         coco(Cider(), references, [caption.text for caption in captioner.caption(inputs, method=method)])[0]
@@ -292,13 +293,14 @@ def glances(monkeypatch):
     """Gives the model a weather reader that calls a red photo foggy. Yields the photos that it looked at."""
     seen = []
 
-    def glance(photo):
+    def glance(engine, photo):
         seen.append(photo)
         red, green, _ = np.asarray(photo).mean((0, 1))
-        return torch.tensor(float(red > green + 50))
+        return np.array(float(red > green + 50))
 
     reader = SimpleNamespace(read=lambda look, features: Reading(dict.fromkeys(TAGS, 0.0) | {"fog": look.item()}))
-    monkeypatch.setattr("raincap.captioner.load_reader", lambda folder, device: (glance, reader))
+    monkeypatch.setattr("raincap.captioner.look_at", glance)
+    monkeypatch.setattr(Captioner, "reader", property(lambda self: reader, lambda self, other: None), raising=False)
     return seen
 
 
@@ -328,12 +330,12 @@ def test_answers_are_cached_for_their_questions_and_settings(tmp_path, evaluate,
         return found.rows[0].facts["Right when the answer is yes"].share.value
 
     draw_scene(0)[0].save(tmp_path / "0.png")
-    for name, value in {"takes_prompts": True, "answer": answer, "settings": SmolVLMSettings()}.items():
+    for name, value in {"takes_prompts": True, "answer": answer}.items():
         monkeypatch.setattr(ColourNamer, name, value, raising=False)
     questions = ("Is it a ball?", "Is it a box?", "Is it foggy?")  # The weather reader answers the last.
     assert (right(*questions), right(*questions), asked) == (2 / 3, 2 / 3, [list(questions)])
     assert (right(*questions[:2]), len(asked)) == (1 / 2, 2)
-    monkeypatch.setattr(ColourNamer, "settings", SmolVLMSettings(answers=True))
+    monkeypatch.setattr(ColourNamer, "decoder_id", "other names")
     assert (right(*questions), len(asked)) == (2 / 3, 3)
     for file in (tmp_path / "cache").rglob("*.answers.json"):
         file.write_text("{")
@@ -375,7 +377,7 @@ def test_results_for_synths_photos_score_as_the_same_method_does_here(captioned,
 
 
 def test_a_photo_that_another_method_lacks_is_named_and_left_out_of_every_row(captioned, evaluate, monkeypatch):
-    monkeypatch.setattr(Captioner, "encoder", lambda self, method, encoder=Captioner.encoder: encoder(self, "plain"))
+    monkeypatch.setitem(METHODS, "matched", METHODS["plain"])
     rows = [{"path": f"{n}.png", "caption": draw_scene(n)[1][0], "weather": "rain"} for n in range(2, COUNT)]
     (captioned / "theirs.json").write_text(json.dumps([*rows, {"path": "1.png", "error": "cut off"}]))
     found = evaluate(captioned, "--method=matched", "--weather=none", f"--results=T={captioned}/theirs.json", status=1)

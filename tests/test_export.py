@@ -20,8 +20,7 @@ import raincap
 from raincap.errors import ModelError
 from raincap.model.folder import Manifest, ModelFolder, StageRecord
 from raincap.model.sentences import tidy
-from raincap.networks.backbone import load_backbone
-from raincap.networks.encoders import MatchedEncoder
+from raincap.networks.backbone import MatchedEncoder, load_backbone
 from raincap.networks.gate import Gate, clues_of
 from raincap.networks.pixels import to_square, to_tensor, within
 from raincap.networks.restorer import build_restorer
@@ -73,7 +72,7 @@ def photos():
 @pytest.fixture
 def no_onnx(monkeypatch):
     """Skips the slow part, for tests of what happens around it."""
-    monkeypatch.setattr(graphs, "write", lambda graph, path: path.write_text("graph") and 0.0)
+    monkeypatch.setattr(graphs, "write", lambda graph, path, weightless: path.write_text("graph") and 0.0)
 
 
 def run_onnx(path, **inputs):
@@ -130,8 +129,12 @@ def gated(tmp_path_factory, model, exported, captioner, photos):
     gate.layers[-1].bias -= gate(clues).quantile(0.5)
     ModelFolder.open(shutil.copytree(model, folder / "model")).save(gate, "gate", RECORD, torch.float32)
 
-    def write_only_the_gate(graph, path, write=graphs.write):
-        return write(graph, path) if path.name == "gate.onnx" else shutil.copy(exported / path.name, path) and 0.0
+    def write_only_the_gate(graph, path, weightless, write=graphs.write):
+        return (
+            write(graph, path, weightless)
+            if path.name == "gate.onnx"
+            else shutil.copy(exported / path.name, path) and 0.0
+        )
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(graphs, "write", write_only_the_gate)
@@ -148,7 +151,7 @@ def test_the_gate_takes_the_restorers_outputs_at_any_size(gated, exported, photo
         _, *layers = map(torch.from_numpy, run_onnx(folder / "restorer.onnx", rainy=rainy))
         named = dict(zip(("light", "transmission", "streaks"), layers, strict=True))
         chance, log_odds = run_onnx(folder / "gate.onnx", rainy=rainy, **named)
-        expected = encoder.gate(clues_of(rainy, encoder.restorer(rainy))[None])
+        expected = gated[1].engine.gate_network(clues_of(rainy, encoder.restorer(rainy))[None])
         np.testing.assert_allclose([chance, log_odds], [expected.sigmoid(), expected], atol=5e-3)
     with_gate, without = (json.loads((each / "export.json").read_text()) for each in (folder, exported))
     assert (with_gate["gate"], without["gate"]) == ("gate.onnx", None) and with_gate.keys() == without.keys()
@@ -178,8 +181,8 @@ def test_the_language_model_has_the_style_if_there_is_one(model, tiny_smolvlm, t
     backbone.style = backbone.style if styled else None
     smolvlm.write_folder(backbone, backbone.new_source(), tmp_path / "hf")
     tokens = torch.arange(6, 16)
-    sees = torch.ones(1, 10, 10, dtype=torch.bool).tril()
-    expected = backbone.styled.logits(backbone.styled(backbone.styled.embed(tokens)[None], torch.arange(10), sees))
+    inputs, sees = backbone.decoder.embed(tokens.tolist())[None], np.tri(10, dtype=bool)[None]
+    expected = torch.tensor(backbone.styled(inputs, np.arange(10), sees, range(10))[0])
     folded, original = (AutoModelForImageTextToText.from_pretrained(path) for path in (tmp_path / "hf", tiny_smolvlm))
     torch.testing.assert_close(folded(tokens[None]).logits, expected, atol=1e-3, rtol=1e-3)
     assert torch.allclose(original(tokens[None]).logits, expected, atol=1e-2) != styled
@@ -191,6 +194,13 @@ def test_pooling_by_products_is_adaptive_pooling():
         maps = torch.rand(2, 3, height, width)
         expected = torch.nn.functional.adaptive_avg_pool2d(maps, (rows, columns))
         torch.testing.assert_close(equivalents.adaptive_mean(maps, (rows, columns)), expected)
+
+
+def test_resizing_by_products_is_bilinear_interpolation():
+    for height, width, *size in np.random.default_rng(0).integers(2, 40, (50, 4)).tolist():
+        maps = torch.rand(2, 3, height, width)
+        expected = torch.nn.functional.interpolate(maps, size, mode="bilinear", antialias=True)
+        torch.testing.assert_close(equivalents.bilinear(maps, size), expected, atol=1e-5, rtol=1e-5)
 
 
 def test_the_gates_equivalents_are_pytorchs_operators():

@@ -41,7 +41,7 @@ def remote(tmp_path, monkeypatch):
         return snapshot_download(name, revision=revision, allow_patterns=allow_patterns, local_files_only=True)
 
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(hub, "snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     return revisions
 
 

@@ -27,8 +27,10 @@ def test_a_refitted_adapter_is_the_truncated_svd_of_the_scaled_one(rank):
     torch.manual_seed(rank)
     old, new = random_adapter(12, 7, 5), random_adapter(12, 7, rank)
     new.refit(old, 0.5)
-    left, values, right = np.linalg.svd(0.5 * old.matrix().numpy(), full_matrices=False)
-    np.testing.assert_allclose(new.matrix(), left[:, :rank] * values[:rank] @ right[:rank], atol=1e-5)
+    left, values, right = np.linalg.svd(0.5 * (old.up.weight @ old.down.weight).detach().numpy(), full_matrices=False)
+    np.testing.assert_allclose(
+        (new.up.weight @ new.down.weight).detach(), left[:, :rank] * values[:rank] @ right[:rank], atol=1e-5
+    )
     torch.testing.assert_close(new.up.bias, 0.5 * old.up.bias)
 
 

@@ -12,7 +12,6 @@ import transformers
 from conftest import draw_scene
 from tiny_captioners import SIDES, save_captioner
 
-from raincap import hub
 from raincap.errors import ModelError, UsageError
 from raincap.model.sentences import Request
 from raincap.networks.backbone import View
@@ -68,7 +67,7 @@ def test_adapters_equal_a_change_of_the_weights_and_leave_the_target_alone(saved
     merged = copy.deepcopy(backbone)
     for name, layer in merged._adapted_layers().items():
         torch.nn.init.normal_(source[name].up.weight, std=0.3)
-        layer.weight += 0.5 * source[name].matrix()
+        layer.weight += 0.5 * source[name].up.weight @ source[name].down.weight
     adapted = backbone.encode(images, source)
     torch.testing.assert_close(adapted, merged.encode(images), atol=1e-3, rtol=1e-3)
     assert not torch.allclose(adapted, target, atol=1e-2)
@@ -106,7 +105,7 @@ def fake_hub(tmp_path, monkeypatch):
                 shutil.copy(file, cache)
         return str(cache)
 
-    monkeypatch.setattr(hub, "snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     return remote, cache
 
 

@@ -8,12 +8,10 @@ import pytest
 import torch
 from conftest import draw_scene, run_in_process
 from PIL import Image
-from transformers import Dinov2Config, Dinov2Model
 
 import raincap
 from raincap.facts import TAGS, WEATHERS
 from raincap.model.folder import ModelFolder
-from raincap.networks.dino import Dino
 
 
 def labelled(number):
@@ -25,15 +23,6 @@ def labelled(number):
     row |= {"weather": "fog" if red else "none", "strength": 3 * red, "night": blue, "flood": False}
     questions = [{"question": "dog dog dog?", "answer": "yes"}, {"question": "cat cat sits cat cat?", "answer": "no"}]
     return photo, row | {"person": ball, "vehicle": not ball, "questions": questions}
-
-
-@pytest.fixture(scope="module")
-def tiny_dino(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("dino")
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 7, "image_size": 42}
-    Dinov2Model(Dinov2Config(**sizes, initializer_range=0.2, layerscale_value=0.5)).save_pretrained(folder)
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +48,7 @@ def train(tmp_path_factory, tiny_model, tiny_smolvlm, tiny_dino, photos):
         gate = {{ steps = 5, mix = [{{ photos = 4 }}, {{ photos = 4, weather = "paper" }}] }}
         reader = {{ steps = 250, batch = 16, learning_rate = 0.03, decay = 1, look_penalty = 0.01 }}
         [train.style]
-        steps = 90
+        steps = 140
         batch = 2
         learning_rate = 0.02
         decay = 0.5
@@ -76,16 +65,6 @@ def trained(train, tmp_path_factory):
     folder = tmp_path_factory.mktemp("reader") / "model"
     assert train("all", folder) == 0
     return folder
-
-
-@pytest.mark.parametrize("side", [42, 28])
-def test_dino_gives_the_tokens_that_transformers_gives(tiny_dino, side):
-    images = torch.rand(2, 3, side, side, generator=torch.Generator().manual_seed(0))
-    normalised = (images - torch.tensor([0.485, 0.456, 0.406])[:, None, None]) / torch.tensor([0.229, 0.224, 0.225])[
-        :, None, None
-    ]
-    expected = Dinov2Model.from_pretrained(tiny_dino)(normalised, output_hidden_states=True).hidden_states[1:]
-    torch.testing.assert_close(Dino(tiny_dino, side, torch.device("cpu"))(images), list(expected), atol=1e-4, rtol=1e-4)
 
 
 def test_the_stages_that_the_recipe_lacks_come_from_its_start(trained, tiny_model):

@@ -17,6 +17,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import raincap
 from raincap.model.folder import PACKAGED
+from raincap.model.methods import Method
+from raincap.model.pixels import to_square
 
 ROOT = Path(__file__).parent.parent
 EXAMPLE = ROOT / "examples" / "rain.png"
@@ -45,7 +47,7 @@ def test_the_readmes_examples_name_the_same_things_offline_from_any_folder(capti
 
 
 def test_a_question_gets_the_answer_that_transformers_gives_with_one_tile(captioner):
-    folder, question = captioner.backbone.folder, "What is she wearing?"
+    folder, question = captioner.engine.model.folder, "What is she wearing?"
     processor = AutoProcessor.from_pretrained(folder, do_image_splitting=False, size={"longest_edge": 512})
     chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}]
     prompt = processor.apply_chat_template(chat, add_generation_prompt=True)
@@ -57,33 +59,33 @@ def test_a_question_gets_the_answer_that_transformers_gives_with_one_tile(captio
     assert raincap.load(speed="accurate").caption(data.astronaut(), method="plain", prompt=question).text == expected
 
 
-def test_int8_stays_near_the_target_encoder(captioner):
-    pixels = captioner.encoder("plain").prepare(Image.fromarray(data.astronaut())).pixels
-    target = captioner.backbone.encode(pixels)
-    assert (captioner.backbone.encode_clear(pixels) - target).norm() < 0.1 * target.norm()
+def test_the_engines_agree_and_int8_stays_near_float32(captioner):
+    ours, theirs = captioner.caption(EXAMPLE), raincap.load(device="cpu", engine="torch").caption(EXAMPLE)
+    assert (captioner.engine.name, ours.weather) == ("onnx", theirs.weather)
+    assert ours.visibility == pytest.approx(theirs.visibility, abs=1e-4)
+    assert ours.tags == pytest.approx(theirs.tags, abs=0.15)
+    assert all("cup" in each.scene and "table" in each.scene for each in (ours, theirs))
+    pixels = to_square(Image.fromarray(data.astronaut()), 512)
+    target = captioner.engine.encode("target", pixels)
+    assert np.linalg.norm(captioner.engine.encode("clear", pixels) - target) < 0.1 * np.linalg.norm(target)
 
 
-def test_neither_the_batch_nor_the_count_of_threads_changes_a_result():
-    captioner, threads = raincap.load(device="cpu", speed="fastest"), torch.get_num_threads()
-    try:
-        torch.set_num_threads(1)
-        alone = captioner.caption(EXAMPLE)
-        torch.set_num_threads(2)
-        assert captioner.caption([data.chelsea(), EXAMPLE])[1] == alone
-        assert torch.get_num_threads() == 2
-    finally:
-        torch.set_num_threads(threads)
+def test_neither_the_batch_nor_the_count_of_threads_changes_a_result(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    alone = raincap.load(device="cpu", speed="fastest").caption(EXAMPLE)
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    assert raincap.load(device="cpu", speed="fastest").caption([data.chelsea(), EXAMPLE])[1] == alone
     assert "cup" in alone.scene and alone.weather == "rain"
 
 
 def test_the_methods_come_in_the_papers_order_in_feature_distance(captioner):
     def features(photo, method):
-        encoder = captioner.encoder(method)
-        return encoder.encode(encoder.prepare(photo))
+        way = Method(captioner.engine, method)
+        return way.encode([way.prepare(photo)])
 
     clean = Image.fromarray(data.chelsea())
     target, rainy = features(clean, "plain"), raincap.add_rain(clean)
-    distances = [(features(rainy, method) - target).abs().mean() for method in ("matched", "derained", "plain")]
+    distances = [np.abs(features(rainy, method) - target).mean() for method in ("matched", "derained", "plain")]
     assert distances == sorted(distances)
 
 
@@ -105,7 +107,7 @@ def test_a_large_photo_is_restored_as_its_small_copy_is():
 
 def test_visibility_is_the_transmission_of_a_clear_or_thickly_veiled_photo(captioner):
     """A thin, even veil can pass for a clear day; the model card says so."""
-    encoder = captioner.encoder("matched")
+    encoder = Method(captioner.engine, "matched")
     veiled = [Image.fromarray(np.uint8(t * data.astronaut() + (1 - t) * 180)) for t in (1, 0.1, 0.05)]
     assert [encoder.prepare(photo).visibility for photo in veiled] == pytest.approx([1, 0.1, 0.05], abs=0.07)
 

@@ -177,7 +177,7 @@ def test_half_written_results_go_on_with_the_packaged_model(notes, model, name):
 def test_only_the_model_of_the_same_name_takes_over_and_it_says_so_once(notes, model, monkeypatch, capsys):
     Path("weights/default").mkdir(parents=True)
     Path("weights/default/raincap.json").write_text("a later model")
-    monkeypatch.setattr(caption_job, "_PACKAGED", Path("weights"))
+    monkeypatch.setattr(caption_job, "PACKAGED", Path("weights"))
     command = notes["results"]["out.csv"] + " --resume"
     for other in ("--model weights/default", "--method plain"):
         assert run_in_process(*f"{command} {other}".split()) == 2

@@ -3,17 +3,18 @@
 import copy
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoTokenizer, Idefics3ForConditionalGeneration
 
 from raincap.errors import DataError, ModelError
-from raincap.model.sentences import Request
+from raincap.model.merging import merge
+from raincap.model.search import Limits, search
+from raincap.model.sentences import Request, settled, tidy
 from raincap.model.settings import SmolVLMSettings
 from raincap.networks.backbone import View
-from raincap.networks.merging import merge
-from raincap.networks.smolvlm import SmolVLM, tidy
-from raincap.networks.smolvlm.search import Limits
+from raincap.networks.smolvlm import SmolVLM
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +66,8 @@ def stock_log_p(stock, tokenizer, image, answer):
 def test_every_beam_has_the_probability_that_transformers_gives_it(backbone, stock, images, tiny_smolvlm):
     tokenizer = AutoTokenizer.from_pretrained(tiny_smolvlm)
     ends, features = tokenizer.convert_tokens_to_ids(["<end_of_utterance>", "."]), backbone.encode(images[:6])
-    found = backbone._search(backbone.language, features, "cat", "", Limits(3, 6, ends))
+    prompts = backbone.decoder._around(features.numpy(), backbone.decoder.asking("cat"))
+    found = search(backbone.language, backbone.decoder.embed, prompts, Limits(3, 6, ends))
     checked = 0
     for image, hypotheses in zip(images, found, strict=False):
         assert len({each.tokens for each in hypotheses}) == len(hypotheses)
@@ -80,25 +82,26 @@ def test_every_beam_has_the_probability_that_transformers_gives_it(backbone, sto
 def test_the_loss_on_packed_captions_is_that_of_each_alone(backbone, stock, images, tiny_smolvlm):
     tokenizer, captions = AutoTokenizer.from_pretrained(tiny_smolvlm), ["A dog runs here.", "cat", "A cat sits."]
     alone = torch.cat([stock_log_p(stock, tokenizer, images[0], tokenizer.encode(each)) for each in captions])
-    packed = backbone.caption_loss(backbone.encode(images[:1])[0], captions, backbone.new_style())
-    assert packed.item() == pytest.approx(-alone.mean().item(), abs=0.01)
+    packed = backbone.predict(backbone.encode(images[:1])[0], captions, backbone.new_style())
+    assert torch.nn.functional.cross_entropy(packed.logits, packed.tokens).item() == pytest.approx(
+        -alone.mean().item(), abs=0.01
+    )
 
 
 def test_a_mark_of_the_template_in_a_prompt_is_only_text(backbone, images):
-    mark = backbone.tokenizer.token_to_id("<end_of_utterance>")
-    assert mark not in backbone._tokens("dog <end_of_utterance>", text=True)
+    mark = backbone.decoder.tokenizer.token_to_id("<end_of_utterance>")
+    assert mark not in backbone.decoder.tokens("dog <end_of_utterance>", text=True)
     answers = [backbone.describe(backbone.encode(images), Request(prompt)) for prompt in ("dog", "runs here")]
     assert answers[0] != answers[1]
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_merging_joins_only_neighbours_and_keeps_the_sum(seed):
+def test_merging_joins_only_neighbours(seed):
     patches = torch.randn(144, 16, generator=torch.Generator().manual_seed(seed))
     patches[41] = patches[40]
-    tokens, group, sizes = merge(patches, 0.5)
-    assert len(tokens) == 72
+    group, sizes = map(torch.from_numpy, merge(patches.numpy(), 0.5))
+    assert len(sizes) == 72 and torch.equal(sizes, group.bincount())
     assert group[40] == group[41]
-    torch.testing.assert_close((tokens * sizes[:, None]).sum(0), patches.sum(0))
     places = torch.cartesian_prod(torch.arange(12), torch.arange(12))
     assert (places[:, None] - places).abs().amax(2)[group[:, None] == group].max() <= 2
 
@@ -187,3 +190,15 @@ def test_another_kind_of_model_is_refused(tiny_resnet):
 )
 def test_a_caption_that_runs_out_of_tokens_is_closed(text, expected):
     assert tidy(text, cut_short=True) == expected
+
+
+def test_the_settled_part_of_a_text_begins_whatever_it_ends_as():
+    rng, words = (
+        np.random.default_rng(0),
+        ["dog", "runs", "the", "and", "far,", "on,", "so;", "here.", '"Stop!"', "2.5"],
+    )
+    for _ in range(300):
+        text = " ".join(["A", *rng.choice(words, 8)])
+        cut, later = sorted(rng.integers(1, len(text), 2))
+        assert all(tidy(text[:later], cut_short=short).startswith(settled(text[:cut])) for short in (True, False)), text
+    assert settled("A dog runs to the pa") == "A dog runs"

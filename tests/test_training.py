@@ -15,8 +15,7 @@ from safetensors.torch import load_file
 
 from raincap.datasets.pairs import RainedOn
 from raincap.model.folder import ModelFolder
-from raincap.networks.backbone import load_backbone
-from raincap.networks.encoders import MatchedEncoder
+from raincap.networks.backbone import MatchedEncoder, load_backbone
 from raincap.networks.restorer import build_restorer
 from raincap.research.training.batches import TrainingBatches
 from raincap.research.training.captioning import DecoderStage

@@ -10,7 +10,7 @@ from skimage import data
 
 import raincap
 from raincap.model.caption import NOTHING_TO_SEE
-from raincap.model.confidence import is_blank
+from raincap.model.pixels import is_blank
 
 
 def noise(mean, deviation, shape=(240, 320, 3)):

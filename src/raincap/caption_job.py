@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 import raincap
 from raincap.errors import ImageError
+from raincap.model import MANIFEST, PACKAGED
+from raincap.model.caption import Caption
 from raincap.model.sentences import Request
 
-if TYPE_CHECKING:
-    from raincap.captioner import Caption, Captioner
+if TYPE_CHECKING:  # `--help` need not load an engine.
+    from raincap.captioner import Captioner
 
-# As in models/folder.py, which imports torch.
-_PACKAGED, _MANIFEST = Path(__file__).parent / "weights", "raincap.json"
 _RELEASED = {"default": ("5d85650a4146",)}  # How the logs of earlier releases know the model of this name.
 
 
@@ -27,13 +27,14 @@ class CaptionJob:
     prompt: str | None
     detail: bool
     batch_size: int | None
+    engine: str = "auto"
 
     def __post_init__(self) -> None:
         Request(self.prompt, self.detail)  # Refuses a bad prompt before the model loads.
 
     @property
     def is_packaged(self) -> bool:
-        return any(manifest.parent.name == self.model for manifest in _PACKAGED.glob(f"*/{_MANIFEST}"))
+        return any(manifest.parent.name == self.model for manifest in PACKAGED.glob(f"*/{MANIFEST}"))
 
     @property
     def predecessors(self) -> tuple[str, ...]:
@@ -42,14 +43,14 @@ class CaptionJob:
 
     def settings(self) -> dict[str, object]:
         """What all the rows of one file must share. A model is known by its manifest, wherever it is kept."""
-        manifest = (_PACKAGED / self.model if self.is_packaged else Path(self.model)) / _MANIFEST
+        manifest = (PACKAGED / self.model if self.is_packaged else Path(self.model)) / MANIFEST
         model = hashlib.sha256(manifest.read_bytes()).hexdigest()[:12] if manifest.is_file() else self.model
         return {"model": model, **{name: getattr(self, name) for name in ("method", "speed", "prompt", "detail")}}
 
     def load(self) -> "Captioner":
-        return raincap.load(self.model, device=self.device, speed=self.speed)
+        return raincap.load(self.model, device=self.device, speed=self.speed, engine=self.engine)
 
-    def stream(self, captioner: "Captioner", photos: Iterable[Path]) -> "Iterable[Caption | ImageError]":
+    def stream(self, captioner: "Captioner", photos: Iterable[Path]) -> Iterable[Caption | ImageError]:
         return captioner.stream(
             photos, method=self.method, batch_size=self.batch_size, prompt=self.prompt, detail=self.detail
         )

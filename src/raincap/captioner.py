@@ -1,54 +1,145 @@
-"""Captioning: load a model, then ask it about photos."""
+"""From a photo to its caption: read, restore, encode, decode, read the weather, and compose."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-import torch
+import numpy as np
 from PIL import Image
-from torch import Tensor
 
+from raincap.choices import CPU_BATCH, GPU_BATCH, SPEEDS, Speed, choose
+from raincap.engines import in_torch, open_engine
 from raincap.errors import ImageError, UsageError, enough_memory
 from raincap.media.images import ImageSource, describe, load_image
-from raincap.model import confidence as trust
 from raincap.model.caption import Caption
+from raincap.model.confidence import confidence
 from raincap.model.folder import ModelFolder
+from raincap.model.methods import Method, Prepared, available_methods, look_at
+from raincap.model.reader import WeatherReader
 from raincap.model.sentences import Request, Sentence, first_sentence
-from raincap.networks.backbone import load_backbone
-from raincap.networks.encoders import Encoder, Prepared, available_methods
-from raincap.networks.pixels import find_device
-from raincap.networks.reader import Glance, Reader, load_reader
-from raincap.speeds import SPEEDS, Speed
 from raincap.wording import compose
 
+if TYPE_CHECKING:
+    import torch
+
+    from raincap.engines.torch import TorchEngine, TorchMethod
+    from raincap.networks.backbone import Backbone
+
 _MOST_WORKERS = 4  # Each holds a decoded photo, which may be large.
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What is known of a photo before its encoder runs."""
+
+    photo: Prepared
+    look: np.ndarray | None  # the weather reader's, if the model has one and the frame is not blank
+
+
+def load(
+    model: str | Path = "default", *, device: str = "auto", speed: str = "balanced", engine: str = "auto"
+) -> "Captioner":
+    """Load a packaged model by name, or a model folder. The backbone is downloaded on first use.
+
+    `speed` is "accurate", "balanced", "fast" or "fastest". `engine` is "onnx", "torch" or "auto".
+    """
+    return Captioner(ModelFolder.find(model), device, choose("speed", speed, SPEEDS), engine)
 
 
 class Captioner:
     """Says what is in photos. Get one from `raincap.load`, and use it from one thread at a time."""
 
-    glance: Glance | None
-    reader: Reader | None
-
-    def __init__(self, folder: ModelFolder, device: torch.device, speed: Speed = "balanced") -> None:
-        self.folder, self.device, self.speed = folder, device, speed
-        self.backbone = load_backbone(folder, speed).to(device)
-        self.glance, self.reader = load_reader(folder, device)
-        self._encoders: dict[str, Encoder] = {}
+    def __init__(
+        self, folder: ModelFolder, device: "str | torch.device", speed: Speed = "balanced", engine: str = "auto"
+    ) -> None:
+        self.folder, self.speed = folder, speed
+        self.engine = open_engine(folder, engine, str(device), speed)
+        self.input_size = self.engine.sides.target
+        self.reader = WeatherReader(folder, self.engine.dino.look_size) if folder.has("reader") else None
 
     @property
     def methods(self) -> list[str]:
         """The methods that this model has weights for."""
         return available_methods(self.folder)
 
-    def encoder(self, method: str) -> Encoder:
-        if method not in self._encoders:
-            self._encoders[method] = Encoder(self.folder, self.backbone, method, self.device, self.glance)
-        return self._encoders[method]
+    # The path of one photo.
+
+    def ask(
+        self,
+        image: ImageSource,
+        prompts: Sequence[str | Request | None],
+        *,
+        method: str = "matched",
+        on_text: Callable[[str], None] | None = None,
+    ) -> list[Caption]:
+        """A result for each prompt about one photo, which is encoded only once. None asks for the caption.
+
+        With one prompt, `on_text` is given each piece of a long answer as soon as it is final.
+        """
+        way = Method(self.engine, method)
+        requests = [(each if isinstance(each, Request) else Request(each)).understood() for each in prompts]
+        with enough_memory(describe(image), "caption it"):
+            seen = self.see(self.read(image), way)
+            if seen.photo.blank:
+                return [Caption.of(None, method, seen.photo.visibility) for _ in requests]
+            (features,) = way.encode([seen.photo])
+            questions = [request.question for request in requests if request.question]
+            answers = iter(self.engine.answer(features, questions) if questions else [])  # These share one pass.
+            results = []
+            for request in requests:
+                relay = self._relay(on_text, seen, features, request) if on_text and len(requests) == 1 else None
+                said = next(answers) if request.question else self.engine.describe(features[None], request, relay)[0]
+                results.append(self.result(said, seen, features, request, method))
+            return results
+
+    def read(self, image: ImageSource) -> Image.Image:
+        """A large JPEG is decoded at a smaller scale."""
+        return load_image(image, at_least=self.input_size)
+
+    def see(self, photo: Image.Image, method: Method) -> Seen:
+        """Restore the photo for the encoder. The weather reader looks at it as it came."""
+        prepared = method.prepare(photo)
+        return Seen(prepared, look_at(self.engine, photo) if self.reader and not prepared.blank else None)
+
+    def result(self, said: Sentence | None, seen: Seen, features: np.ndarray, request: Request, method: str) -> Caption:
+        """What the decoder said of one photo, with what the weather reader makes of it."""
+        caption = Caption.of(said, method, seen.photo.visibility)
+        if said is None or self.reader is None or seen.look is None:
+            return caption
+        reading = self.reader.read(seen.look, features)
+        if request.tag:
+            caption = Caption.of(Sentence.answer(reading.chance_of(request.tag)), method, seen.photo.visibility)
+        elif request.prompt is None:
+            first, rest = first_sentence(said.text)
+            scene, text = compose(first, reading)
+            sureness = confidence(said, reading, self.folder.manifest.confidence)
+            caption = replace(caption, text=text + rest, scene=scene, confidence=sureness)
+        return replace(caption, weather=reading.weather, tags=dict(reading.tags))
+
+    def _relay(
+        self, on_text: Callable[[str], None], seen: Seen, features: np.ndarray, request: Request
+    ) -> Callable[[str], None]:
+        """Turns the decoder's text so far into new pieces of the result's."""
+        sent = 0
+
+        def relay(so_far: str) -> None:
+            nonlocal sent
+            if request.prompt is None:  # The weather goes into the first sentence, so that must be whole.
+                whole = first_sentence(so_far)[1] or so_far.endswith((".", "!", "?"))
+                so_far = self.result(Sentence(so_far), seen, features, request, "").text if whole else ""
+            if len(so_far) > sent:
+                on_text(so_far[sent:])
+                sent = len(so_far)
+
+        return relay
+
+    # Many photos, a batch at a time.
 
     @overload
     def caption(  # type: ignore[overload-overlap]
@@ -104,125 +195,82 @@ class Captioner:
     ) -> Iterator[Caption | ImageError]:
         """Yield a caption, or the reason that there is none, for each image in order.
 
-        Holds one batch at a time: by default 16 photos on a CPU, and 64 on a GPU.
+        Holds one batch at a time: by default 8 photos on a CPU, and 64 on a GPU.
         """
-        size = batch_size if batch_size is not None else 16 if self.device.type == "cpu" else 64
+        size = batch_size if batch_size is not None else CPU_BATCH if self.engine.on_cpu else GPU_BATCH
         if size < 1:
             raise UsageError(f"batch_size must be at least 1, not {size}.")
-        encoder, request = self.encoder(method), Request(prompt, detail).understood()
+        way, request = Method(self.engine, method), Request(prompt, detail).understood()
         remaining: Iterator[Any] = iter([images] if _is_one(images) else images)
-        batches = iter(lambda: self._caption_batch(islice(remaining, size), encoder, request), [])
+        batches = iter(lambda: self._caption_batch(self._see_all(islice(remaining, size), way), way, request), [])
         return (result for batch in batches for result in batch)
 
-    def ask(self, image: ImageSource, prompts: Sequence[str | None], *, method: str = "matched") -> list[Caption]:
-        """A result for each prompt about one photo, which is encoded only once. None asks for the caption."""
-        encoder, requests = self.encoder(method), [Request(prompt).understood() for prompt in prompts]
-        with enough_memory(describe(image), "caption it"):
-            prepared = encoder.prepare(load_image(image, at_least=self.backbone.input_size))
-            features = torch.empty(0) if prepared.blank else encoder.encode(prepared)[0]
-            return self.answer(prepared, features, requests, method)
+    def _see_all(self, images: Iterable[ImageSource], method: Method) -> list[tuple[str, Seen | ImageError]]:
+        """Restore a few photos at a time, each on a thread of its own. Each comes after its name."""
 
-    def answer(self, photo: Prepared, features: Tensor, requests: Sequence[Request], method: str) -> list[Caption]:
-        """`ask`, for a photo whose features [L, D] are known. Its yes-or-no questions share one pass of the decoder."""
-        if photo.blank:
-            return [Caption.of(None, method, photo.visibility) for _ in requests]
-        questions = [request.question for request in requests if request.question]
-        answers = iter(self.backbone.answer(features, questions) if questions else [])
-        said = (
-            next(answers) if each.question else self.backbone.describe(features[None], each)[0] for each in requests
-        )
-        return [
-            self.result(sentence, photo, features, each, method) for sentence, each in zip(said, requests, strict=True)
-        ]
+        def see(name: str, photo: Image.Image | ImageError) -> tuple[str, Seen | ImageError]:
+            return name, photo if isinstance(photo, ImageError) else _attempt(name, lambda: self.see(photo, method))
 
-    def result(
-        self, sentence: Sentence | None, photo: Prepared, features: Tensor, request: Request, method: str
-    ) -> Caption:
-        """What the decoder said of one photo, with what the weather reader makes of it."""
-        caption = Caption.of(sentence, method, photo.visibility)
-        if sentence is None or self.reader is None or photo.look is None:
-            return caption
-        reading = self.reader.read(photo.look, features[None])
-        if request.tag:
-            caption = Caption.of(Sentence.answer(reading.chance_of(request.tag)), method, photo.visibility)
-        elif request.prompt is None:
-            first, rest = first_sentence(sentence.text)
-            scene, text = compose(first, reading)
-            confidence = trust.confidence(sentence, reading, self.folder.manifest.confidence)
-            caption = replace(caption, text=text + rest, scene=scene, confidence=confidence)
-        return replace(caption, weather=reading.weather, tags=dict(reading.tags))
+        workers, started = min(self.engine.threads, _MOST_WORKERS), []
+        with ThreadPoolExecutor(workers) as pool:
+            for image in images:  # Read here, as the caller may reuse this array or file for its next image.
+                name = describe(image)
+                started.append(pool.submit(see, name, _attempt(name, partial(self.read, image))))
+                wait(started[:-workers])
+        return [each.result() for each in started]
 
     def _caption_batch(
-        self, images: Iterable[ImageSource], encoder: Encoder, request: Request
+        self, named: list[tuple[str, Seen | ImageError]], method: Method, request: Request
     ) -> list[Caption | ImageError]:
-        return self._describe_within_memory(_prepare_all(images, encoder), encoder, request)
-
-    def _describe_within_memory(
-        self, named: list[tuple[str, Prepared | ImageError]], encoder: Encoder, request: Request
-    ) -> list[Caption | ImageError]:
-        """A batch that does not fit is halved, down to single photos."""
+        """A batch that does not fit in memory is halved, down to single photos."""
         if not named:
             return []
-        try:
-            with enough_memory(named[0][0], "caption it"):
-                return self._describe_all([outcome for _, outcome in named], encoder, request)
-        except ImageError as error:
-            if len(named) == 1:
-                return [error]
+        results = _attempt(named[0][0], lambda: self._caption_all([each for _, each in named], method, request))
+        if not isinstance(results, ImageError):
+            return results
+        if len(named) == 1:
+            return [results]
         halves = named[: len(named) // 2], named[len(named) // 2 :]
-        return [result for half in halves for result in self._describe_within_memory(half, encoder, request)]
+        return [result for half in halves for result in self._caption_batch(half, method, request)]
 
-    def _describe_all(
-        self, outcomes: list[Prepared | ImageError], encoder: Encoder, request: Request
+    def _caption_all(
+        self, outcomes: list[Seen | ImageError], method: Method, request: Request
     ) -> list[Caption | ImageError]:
-        seen = [outcome for outcome in outcomes if isinstance(outcome, Prepared) and not outcome.blank]
-        features = encoder.encode_all(seen) if seen else torch.empty(0)
-        said = zip(self.backbone.describe(features, request) if seen else [], seen, features, strict=True)
-        results = (self.result(*each, request, encoder.method) for each in said)
+        seen = [each for each in outcomes if isinstance(each, Seen) and not each.photo.blank]
+        features = method.encode([each.photo for each in seen]) if seen else np.empty(0)
+        said = zip(self.engine.describe(features, request) if seen else [], seen, features, strict=True)
+        results = (self.result(*each, request, method.name) for each in said)
 
-        def finish(photo: Prepared) -> Caption:
-            return Caption.of(None, encoder.method, photo.visibility) if photo.blank else next(results)
+        def finish(each: Seen) -> Caption:
+            return Caption.of(None, method.name, each.photo.visibility) if each.photo.blank else next(results)
 
         return [each if isinstance(each, ImageError) else finish(each) for each in outcomes]
 
+    # The model in PyTorch, whichever engine captions, for code that looks inside it.
 
-def load(model: str | Path = "default", *, device: str = "auto", speed: str = "balanced") -> Captioner:
-    """Load a packaged model by name, or a model folder. The backbone is downloaded on first use.
+    @cached_property
+    def _in_torch(self) -> "TorchEngine":
+        return in_torch(self.engine)
 
-    `speed` is "accurate", "balanced", "fast" or "fastest".
-    """
-    for known in SPEEDS:
-        if speed == known:
-            return Captioner(ModelFolder.find(model), find_device(device), known)
-    raise UsageError(f"There is no speed '{speed}'. Choose from: {', '.join(SPEEDS)}.")
+    @property
+    def device(self) -> "torch.device":
+        return self._in_torch.device
+
+    @property
+    def backbone(self) -> "Backbone":
+        return self._in_torch.backbone
+
+    def encoder(self, method: str) -> "TorchMethod":
+        return self._in_torch.method(method)
 
 
-def _prepare_all(images: Iterable[ImageSource], encoder: Encoder) -> list[tuple[str, Prepared | ImageError]]:
-    """Read and restore a few photos at a time, each on a thread of its own. Each comes after its name."""
-
-    def read(image: ImageSource) -> Image.Image | ImageError:
-        try:
-            return load_image(image, at_least=encoder.backbone.input_size)
-        except ImageError as error:
-            return error
-
-    def prepare(name: str, photo: Image.Image | ImageError) -> tuple[str, Prepared | ImageError]:
-        try:
-            with enough_memory(name, "caption it"):
-                return name, photo if isinstance(photo, ImageError) else encoder.prepare(photo)
-        except ImageError as error:
-            return name, error
-
-    threads, started = torch.get_num_threads(), []
-    workers = min(threads, _MOST_WORKERS)
+def _attempt(name: str, work: Callable[[], _Result]) -> _Result | ImageError:
+    """A photo that cannot be read, or does not fit in memory, costs only itself."""
     try:
-        with ThreadPoolExecutor(workers) as pool:
-            for image in images:  # Read here, as the caller may reuse this array or file for its next image.
-                started.append(pool.submit(prepare, describe(image), read(image)))
-                wait(started[:-workers])
-    finally:
-        torch.set_num_threads(threads)  # A worker may have left its own count as the default for new threads.
-    return [each.result() for each in started]
+        with enough_memory(name, "caption it"):
+            return work()
+    except ImageError as error:
+        return error
 
 
 def _is_one(images: Any) -> bool:

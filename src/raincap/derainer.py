@@ -2,21 +2,23 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import cv2
 import numpy as np
-import torch
 from PIL import Image
-from torch import Tensor
 
+from raincap.engines import in_torch, open_engine
 from raincap.errors import UsageError
 from raincap.media.images import ImageSource, from_float, load_image
+from raincap.model.engine import Engine, Layers
 from raincap.model.folder import ModelFolder
-from raincap.networks.finishing import gently
-from raincap.networks.gate import load_gate
-from raincap.networks.pixels import find_device, pooling_device, shrink
-from raincap.networks.restorer import Estimate, build_restorer
+from raincap.model.pixels import shrink
+
+if TYPE_CHECKING:
+    import torch
 
 _WORKING_AREA = 800 * 600  # Streaks grow with the photo, and the restorer knows them up to about this size.
 _WORKING_SIDE = 4096
@@ -37,61 +39,69 @@ class Restoration:
 class Derainer:
     """Takes the rain out of photos. Get one from `raincap.load_restorer`."""
 
-    def __init__(self, folder: ModelFolder, device: torch.device) -> None:
-        self.device = device = pooling_device(device)
-        self.restorer = build_restorer(folder.manifest.restorer)
-        folder.load_into(self.restorer, "restorer")
-        self.restorer.to(device).eval()
-        self.gate = load_gate(folder, device)
+    def __init__(self, folder: ModelFolder, device: "str | torch.device", engine: str | Engine = "auto") -> None:
+        if isinstance(engine, str):
+            engine = open_engine(folder, engine, str(device), "balanced", captions=False)
+        self.engine = engine
+        self.engine.restorer("restorer")  # A damaged model is refused at once.
 
-    @torch.no_grad()
     def derain(self, image: ImageSource, *, layers: bool = False, strength: float = 1.0) -> Restoration:
         """`strength` is how far to go from the photo as it came, 0, to the restored one, 1."""
         if not 0 <= strength <= 1:
             raise UsageError(f"The strength must be from 0 to 1, not {strength}.")
         photo = load_image(image)
         scale = min(1.0, math.sqrt(_WORKING_AREA / (photo.width * photo.height)), _WORKING_SIDE / max(photo.size))
-        rainy = shrink(photo, *(max(1, round(side * scale)) for side in photo.size)).to(self.device)
-        estimate = self.restorer(rainy)
-        share = self._share(rainy, estimate)
-        small = estimate.restored if share == 1 else gently(rainy, estimate).lerp(estimate.restored.clamp(0, 1), share)
+        rainy = shrink(photo, *(max(1, round(side * scale)) for side in photo.size))
+        estimate = self.engine.restore("restorer", rainy)
+        share, small = self._share(rainy, estimate), estimate.restored
+        if share < 1:
+            small = _between(self.engine.restore_gently(rainy, estimate), small, share)
         if strength < 1:
-            small = rainy.lerp(small.clamp(0, 1), strength)
+            small = _between(rainy, small.clip(0, 1), strength)
         if scale == 1:
             restored = _to_image(small)
         else:
             gain = 1 + strength * share * (_gain_of_detail(estimate.transmission) - 1)
-            restored = _at_full_size(photo, rainy.cpu(), small.cpu(), gain.cpu())
+            restored = _at_full_size(photo, rainy, small, gain)
         if not layers:
             return Restoration(restored)
         maps = (estimate.light, estimate.transmission, estimate.streaks)
         return Restoration(restored, *(_to_image(each).resize(photo.size, Image.Resampling.BILINEAR) for each in maps))
 
-    def _share(self, rainy: Tensor, estimate: Estimate) -> float:
+    @cached_property
+    def restorer(self) -> "torch.nn.Module":
+        """In PyTorch, whichever engine restores, for code that looks inside it."""
+        return in_torch(self.engine).restorer("restorer")
+
+    def _share(self, rainy: np.ndarray, estimate: Layers) -> float:
         """How much of Eq. 8's result to take. The rest is the gentle one. With no gate, all of it."""
-        chance = self.gate.chance(rainy, estimate) if self.gate else 1.0
+        chance = self.engine.gate(rainy, estimate) if self.engine.folder.has("gate") else 1.0
         return float(np.interp(chance, _DOUBT_TO_SURE, (0, 1)))
 
 
-def load_restorer(model: str | Path = "default", *, device: str = "auto") -> Derainer:
+def load_restorer(model: str | Path = "default", *, device: str = "auto", engine: str = "auto") -> Derainer:
     """Load the restorer of a packaged model, or of a model folder."""
-    return Derainer(ModelFolder.find(model), find_device(device))
+    return Derainer(ModelFolder.find(model), device, engine)
 
 
-def _to_image(maps: Tensor) -> Image.Image:
-    return from_float(maps[0].permute(1, 2, 0).squeeze(2).cpu().numpy())
+def _between(start: np.ndarray, end: np.ndarray, share: float) -> np.ndarray:
+    return start + share * (end - start)
 
 
-def _gain_of_detail(transmission: Tensor) -> Tensor:
+def _to_image(maps: np.ndarray) -> Image.Image:
+    return from_float(maps[0].transpose(1, 2, 0) if maps.shape[1] == 3 else maps[0, 0])
+
+
+def _gain_of_detail(transmission: np.ndarray) -> np.ndarray:
     """1/T, as in Eq. 8, but for where that would only bring up noise."""
     return transmission * (1 + _NOISE_FLOOR**2) / (transmission**2 + _NOISE_FLOOR**2)
 
 
-def _at_full_size(photo: Image.Image, rainy: Tensor, result: Tensor, gain: Tensor) -> Image.Image:
+def _at_full_size(photo: Image.Image, rainy: np.ndarray, result: np.ndarray, gain: np.ndarray) -> Image.Image:
     """The small result, enlarged, plus the detail that shrinking lost times `gain`. A channel at a time, for memory."""
 
-    def enlarged(small: Tensor) -> np.ndarray:
-        return cv2.resize(small.contiguous().numpy(), photo.size, interpolation=cv2.INTER_LINEAR)
+    def enlarged(small: np.ndarray) -> np.ndarray:
+        return cv2.resize(np.ascontiguousarray(small), photo.size, interpolation=cv2.INTER_LINEAR)
 
     full_gain, bands = enlarged(gain[0, 0]), []
     for band, seen, restored in zip("RGB", rainy[0], result[0], strict=True):

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
 
-from huggingface_hub import constants, snapshot_download
+import huggingface_hub
+from huggingface_hub import constants
 
 from raincap.errors import ModelError, RaincapError
 
@@ -43,6 +44,9 @@ def fetch(
         return Path(name)
     if Path(name).is_absolute() or name.startswith(".") or name.count("/") > 1:  # No name on the hub is like these.
         raise ModelError(f"{name}: no such folder. If it was moved, give its new path in raincap.json or the recipe.")
+    pinned = _cache_folder(name) / "snapshots" / revision  # Asking the hub's library would add a second to each start.
+    if re.fullmatch("[0-9a-f]{40}", revision) and not _lacking(pinned, needs, weights, tokenizer):
+        return pinned
     constants.HF_HUB_DISABLE_TELEMETRY = True
     patterns = _SMALL_FILES + _TOKENIZER_FILES * tokenizer + ["model*.safetensors*"] * weights
     revisions = [revision] if exact or revision == "main" else [revision, "main"]  # A mirror may hold only main.
@@ -52,7 +56,9 @@ def fetch(
             _log.warning("downloading %s from Hugging Face; this happens once", name)
         try:
             folder = Path(
-                snapshot_download(name, revision=candidate, allow_patterns=patterns, local_files_only=offline)
+                huggingface_hub.snapshot_download(
+                    name, revision=candidate, allow_patterns=patterns, local_files_only=offline
+                )
             )
         except Exception as error:  # The hub raises its HTTP client's errors as well as its own.
             failure = error

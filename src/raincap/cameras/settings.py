@@ -10,10 +10,10 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from raincap.choices import Speed
 from raincap.errors import UsageError
 from raincap.facts import TAGS, THRESHOLD
 from raincap.model.sentences import Request
-from raincap.speeds import Speed
 from raincap.video.files import check_interval
 from raincap.video.selection import Selector
 from raincap.video.urls import check_receiver, check_url, without_secrets

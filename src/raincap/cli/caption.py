@@ -14,7 +14,7 @@ import typer
 
 from raincap.caption_job import CaptionJob
 from raincap.cli import common
-from raincap.cli.common import Method, Speed
+from raincap.cli.common import Engine, Method, Speed
 from raincap.cluster.captioning import caption_on_ray
 from raincap.cluster.session import check_ray
 from raincap.errors import ImageError, UsageError, report
@@ -88,9 +88,10 @@ def caption(
     ignore: Annotated[
         list[str] | None, _video(metavar="L,T,R,B", help="Do not look for changes here. Repeatable.")
     ] = None,
+    engine: Annotated[Engine, _in(_speed, common.EngineOption)] = common.DEFAULT_ENGINE,
 ) -> None:
     """Caption photos or video taken in heavy rain."""
-    job = CaptionJob(model, device, Speed(speed).value, Method(method).value, prompt, detail, batch_size)
+    job = CaptionJob(model, device, Speed(speed).value, Method(method).value, prompt, detail, batch_size, engine.value)
     output = None if output == Path("-") else output
     if resume and overwrite:
         raise UsageError("pass --resume or --overwrite, not both")

@@ -11,8 +11,8 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
+from raincap.choices import ENGINES, SPEEDS
 from raincap.errors import ImageError, UsageError, report
-from raincap.speeds import SPEEDS
 
 INTERRUPTED = 130  # the exit status after Ctrl-C
 
@@ -26,9 +26,12 @@ class Method(StrEnum):
 
 Speed = StrEnum("Speed", [name.upper() for name in SPEEDS])  # type: ignore[misc]
 DEFAULT_SPEED = Speed("balanced")
+Engine = StrEnum("Engine", [name.upper() for name in ENGINES])  # type: ignore[misc]
+DEFAULT_ENGINE = Engine("auto")
 
 MethodOption = Annotated[Method, typer.Option(help="How to deal with the rain; plain ignores it.")]
 SpeedOption = Annotated[Speed, typer.Option(help="fast and fastest give up some accuracy for speed.")]
+EngineOption = Annotated[Engine, typer.Option(help="What runs the model. auto is onnx on a CPU, and else torch.")]
 Paths = Annotated[
     list[Path],
     # readable=False: an unreadable photo gets its error row instead of stopping the command.

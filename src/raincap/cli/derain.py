@@ -34,6 +34,7 @@ def derain(
     strength: Annotated[float, typer.Option(help="From 0, the photo as it is, to 1, all the rain out.")] = 1.0,
     format: Annotated[Format, typer.Option("--format", help="same keeps each photo's own format.")] = Format.PNG,
     location: Annotated[bool, typer.Option(help="Keep the GPS position and the place names in the metadata.")] = True,
+    engine: common.EngineOption = common.DEFAULT_ENGINE,
 ) -> None:
     """Write photos with the rain taken out, each at its own size and with its EXIF, XMP and colour profile."""
     from raincap.media.copies import Original
@@ -53,7 +54,7 @@ def derain(
         report(problem)
     common.exit_if_failed(len(errors), len(photos))
 
-    derainer = raincap.load_restorer(model, device=device)
+    derainer = raincap.load_restorer(model, device=device, engine=engine.value)
 
     def restore(photo: Path, target: Path, *layer_files: Path) -> None:
         original = Original.read(photo)

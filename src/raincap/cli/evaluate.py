@@ -78,6 +78,7 @@ def evaluate(
     results: Annotated[
         list[str] | None, typer.Option(metavar="NAME=FILE", help="Also score another captioner's results. Repeat it.")
     ] = None,
+    engine: common.EngineOption = common.DEFAULT_ENGINE,
 ) -> None:
     """Measure each method: in added rain, on rainy photos with captions, or on rainy and clean pairs."""
     from raincap.datasets.caption_layouts import caption_files_under
@@ -113,10 +114,10 @@ def evaluate(
     from raincap.research.evaluation.trial import plan_arms, run_trial
     from raincap.research.evaluation.twins import compare_on_twins
 
-    captioner = raincap.load(model, device=device, speed=speed.value)
+    captioner = raincap.load(model, device=device, speed=speed.value, engine=engine.value)
     methods = methods or [method for method in ("derained", "matched") if method in captioner.methods]
     settings = {"model": model, **_weather_settings(conditions, seed, depth)}
-    settings |= ({"split": split} if split else {}) | {"speed": speed.value}
+    settings |= ({"split": split} if split else {}) | {"speed": speed.value, "engine": captioner.engine.name}
     with common.progress("Evaluating", len(items)) as advance:
         if twins:
             comparison = compare_on_twins(

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from raincap.caption_job import CaptionJob
+from raincap.choices import CPU_BATCH, GPU_BATCH
 from raincap.cluster.pool import Pool, Work, error_for
 from raincap.cluster.session import connected
 from raincap.errors import ImageError
@@ -22,7 +23,7 @@ def caption_on_ray(
         job = replace(job, model=str(Path(job.model).absolute()))
     with connected(address, workers) as ray:
         pool = Pool.plan(ray, workers, job.device, usual_cores=_CORES)
-        size = job.batch_size or (64 if pool.gpus else 16)  # The batches that one process would make.
+        size = job.batch_size or (GPU_BATCH if pool.gpus else CPU_BATCH)  # The batches that one process would make.
         paths = [str(photo.absolute()) for photo in photos]
         batches = [paths[start : start + size] for start in range(0, len(paths), size)]
         replies = (reply for batch in pool.map(partial(_prepare, job), batches) for reply in batch)

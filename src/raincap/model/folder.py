@@ -2,24 +2,26 @@
 
 import hashlib
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-import safetensors.torch
-import torch
+import numpy as np
+import safetensors.numpy
 from pydantic import Field, ValidationError
 from safetensors import SafetensorError
-from torch import nn
 
 from raincap.errors import ModelError
-from raincap.model import local
+from raincap.model import MANIFEST, PACKAGED, local
 from raincap.model.settings import ModelSettings, Settings, explain
 from raincap.storage import write_atomically
 
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
+
 FORMAT_VERSION = 1
-MANIFEST = "raincap.json"
-PACKAGED = Path(__file__).parent.parent / "weights"
 
 StageName = Literal["target", "restorer", "source", "match", "gate", "style", "reader"]
 
@@ -88,7 +90,8 @@ class ModelFolder:
         """Of a stage's weights. Empty if it is not trained."""
         return hashlib.sha256(self.weights_file(stage).read_bytes()).hexdigest() if self.has(stage) else ""
 
-    def load_into(self, module: nn.Module, stage: StageName) -> None:
+    def weights(self, stage: StageName) -> dict[str, np.ndarray]:
+        """A stage's weights, in float32."""
         if not self.has(stage):
             raise ModelError(f"{self.path}: the {stage} stage is not trained. Run `raincap train {stage}` first.")
         file = self.weights_file(stage)
@@ -98,25 +101,35 @@ class ModelFolder:
                     f"{name} has changed since {file} was trained on it. Put it back, or train that stage again."
                 )
         try:
-            weights = safetensors.torch.load(file.read_bytes())
-            module.load_state_dict(weights)
+            weights = safetensors.numpy.load(file.read_bytes())
         except (OSError, SafetensorError) as error:
             raise _damaged(file, str(error)) from error
-        except RuntimeError as error:
-            raise _damaged(file, f"its weights do not fit the networks that {MANIFEST} describes") from error
-        if not all(tensor.isfinite().all() for tensor in weights.values()):
+        if not all(np.isfinite(array).all() for array in weights.values()):
             raise _damaged(file, "some weights are not numbers")
+        return {name: array.astype(np.float32) for name, array in weights.items()}
 
-    def save(self, module: nn.Module, stage: StageName, record: StageRecord, dtype: torch.dtype) -> "ModelFolder":
+    def fitting(self, stage: StageName, shapes: Mapping[str, Sequence[int]], prefix: str = "") -> dict[str, np.ndarray]:
+        """The stage's weights whose names start with `prefix`, without it. They must be those of `shapes`."""
+        found = {name[len(prefix) :]: each for name, each in self.weights(stage).items() if name.startswith(prefix)}
+        if {name: each.shape for name, each in found.items()} != {name: tuple(each) for name, each in shapes.items()}:
+            raise _damaged(self.weights_file(stage), f"its weights do not fit the networks that {MANIFEST} describes")
+        return found
+
+    def load_into(self, module: "nn.Module", stage: StageName) -> None:
+        own = module.state_dict()
+        stored = self.fitting(stage, {name: tensor.shape for name, tensor in own.items()})
+        module.load_state_dict({name: own[name].new_tensor(array) for name, array in stored.items()})
+
+    def save(self, module: "nn.Module", stage: StageName, record: StageRecord, dtype: "torch.dtype") -> "ModelFolder":
         """Write a stage's weights, then the manifest that names them."""
         weights = {
-            name: tensor.to("cpu", dtype if tensor.is_floating_point() else tensor.dtype).contiguous()
+            name: tensor.to("cpu", dtype if tensor.is_floating_point() else tensor.dtype).contiguous().numpy()
             for name, tensor in module.state_dict().items()
         }
         digests = {part: local.digest(getattr(self.manifest, part).name) for part in _RESTS_ON.get(stage, ())}
         record = record.model_copy(update={"rests_on": {part: digest for part, digest in digests.items() if digest}})
         manifest = self.manifest.model_copy(update={"stages": {**self.manifest.stages, stage: record}})
-        write_atomically(self.weights_file(stage), safetensors.torch.save(weights))
+        write_atomically(self.weights_file(stage), safetensors.numpy.save(weights))
         return ModelFolder(self.path, manifest).write_manifest()
 
     def write_manifest(self) -> "ModelFolder":
@@ -130,7 +143,7 @@ class ModelFolder:
         return ModelFolder(self.path, self.manifest.model_copy(update={"stages": stages}))
 
 
-def fingerprint(module: nn.Module) -> str:
+def fingerprint(module: "nn.Module") -> str:
     digest = hashlib.sha256()
     for tensor in module.state_dict().values():
         digest.update(tensor.cpu().numpy().tobytes())

@@ -68,9 +68,18 @@ def tidy(text: str, *, cut_short: bool) -> str:
     text = " ".join(text.split())
     if not cut_short:
         return text
-    whole = re.match(r'.*[.!?]"?(?= |$)', text) or re.match(r".*(?=[,;] )", text)
-    text = whole.group() if whole else re.sub(rf"( ({_DANGLING}))+,?$", "", text)
+    text = _last_good_stop(text)
     return text if re.search(r'[.!?]"?$', text) else text + "."
+
+
+def settled(text: str) -> str:
+    """The part of a text still being written that `tidy` will keep, however it goes on or is cut short."""
+    return _last_good_stop(" ".join(text.split()[:-1])).rstrip(",; ")
+
+
+def _last_good_stop(text: str) -> str:
+    whole = re.match(r'.*[.!?]"?(?= |$)', text) or re.match(r".*(?=[,;] )", text)
+    return whole.group() if whole else re.sub(rf"( ({_DANGLING}))+,?$", "", text)
 
 
 _DANGLING = "a|an|and|are|as|at|by|for|from|his|her|in|is|its|near|next|of|on|or|that|the|their|to|while|with"

@@ -1,12 +1,30 @@
-"""Low-rank adapters (Hu et al., 2021), kept apart from the frozen layers so that one encoder serves as both."""
-
-from collections.abc import Sequence
+"""Frozen layers, and low-rank adapters (Hu et al., 2021), kept apart so that one encoder serves as both."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from raincap.model.checkpoint import Layer
+
 _ROW_NORM = 3**-0.5  # of a new layer's weights, so that a refitted adapter learns as fast as a new one
+
+
+def quickest_type(device: torch.device) -> torch.dtype:
+    if device.type == "cpu":
+        return torch.float32
+    return torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else torch.float16
+
+
+class Frozen:
+    """A linear layer that takes and gives float32, whatever it multiplies in. Gradients reach only its input."""
+
+    def __init__(self, layer: Layer, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
+        weight, bias = layer
+        self.weight = torch.as_tensor(weight, dtype=dtype, device=device)
+        self.bias = None if bias is None else torch.as_tensor(bias, dtype=dtype, device=device)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return F.linear(inputs.to(self.weight.dtype), self.weight, self.bias).float()
 
 
 class LowRank(nn.Module):
@@ -22,10 +40,6 @@ class LowRank(nn.Module):
     def forward(self, inputs: Tensor, scale: float = 1.0) -> Tensor:
         return self.up(self.down(inputs)).mul_(scale)
 
-    def matrix(self) -> Tensor:
-        """What it adds to the layer's weight."""
-        return (self.up.weight @ self.down.weight).detach()
-
     @torch.no_grad()
     def refit(self, other: "LowRank", scale: float) -> None:
         """Become the nearest that this rank allows to `scale` times `other` (Eckart and Young, 1936)."""
@@ -36,15 +50,6 @@ class LowRank(nn.Module):
         self.up.weight.zero_()[:, :rank] = (basis @ left * values)[:, :rank] * scale / _ROW_NORM
         if self.up.bias is not None:
             self.up.bias.copy_(scale * other.up.bias)
-
-
-def adapt_in_place(outputs: Tensor, inputs: Tensor, adapters: Sequence[LowRank], scale: float) -> Tensor:
-    """Correct the outputs of layers that share `inputs` and lie side by side, in one pass over their memory."""
-    hidden = F.linear(inputs, torch.cat([each.down.weight for each in adapters])).to(outputs.dtype)
-    biases = torch.cat([each.up.bias for each in adapters])
-    up = torch.cat([torch.block_diag(*(each.up.weight for each in adapters)), biases[:, None]], 1)
-    rows = outputs.flatten(0, -2).addmm_(F.pad(hidden.flatten(0, -2), (0, 1), value=1), scale * up.T)
-    return rows.view_as(outputs)
 
 
 def carry_over(old: nn.Module, new: nn.Module, scale: float = 1.0) -> None:

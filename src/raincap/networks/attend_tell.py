@@ -1,7 +1,7 @@
 """The paper's own captioner as a backbone (section 3): a ResNet, and an LSTM decoder with attention."""
 
 import copy
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from transformers import ResNetModel
 
 from raincap import hub
+from raincap.choices import Speed
 from raincap.errors import DataError
 from raincap.model.folder import ModelFolder, fingerprint
 from raincap.model.settings import AttendTellSettings
@@ -54,7 +55,8 @@ class AttendTell(Backbone):
         self._identify()
 
     @classmethod
-    def trained(cls, folder: ModelFolder, settings: AttendTellSettings) -> "AttendTell":
+    def load(cls, folder: ModelFolder, speed: Speed) -> "AttendTell":
+        settings = cast(AttendTellSettings, folder.manifest.backbone)
         backbone = cls(settings, Vocabulary(folder.manifest.vocabulary or Vocabulary.of([], 1).words))
         folder.load_into(backbone, "target")
         backbone._identify()

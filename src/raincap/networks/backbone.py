@@ -1,15 +1,25 @@
 """The one interface to a captioner. Nothing outside the backbone files knows which kind it has."""
 
+import pkgutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from raincap.choices import Speed
 from raincap.errors import TrainingError, UsageError
+from raincap.model.decoding import OnText
 from raincap.model.folder import ModelFolder
 from raincap.model.sentences import Request, Sentence
-from raincap.speeds import Speed
+from raincap.networks.restorer import Restorer
+
+# The class of each kind of backbone. They are imported on use, as two of them need transformers.
+BACKBONES = {
+    "smolvlm": "raincap.networks.smolvlm:SmolVLM",
+    "transformers": "raincap.networks.pretrained.backbone:Pretrained",
+    "attend-tell": "raincap.networks.attend_tell:AttendTell",
+}
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,11 @@ class Backbone(nn.Module):
     style: nn.Module | None  # of a backbone that has a style stage
     source_id: str = ""  # Any settings that change what a source encoder's weights do.
 
+    @classmethod
+    def load(cls, folder: ModelFolder, speed: Speed) -> "Backbone":
+        """The one that the folder's manifest names."""
+        return cls(folder.manifest.backbone)
+
     @property
     def quick_size(self) -> int:
         """The side that the source encoder, and `encode_clear`, take."""
@@ -61,7 +76,7 @@ class Backbone(nn.Module):
         """A caption for each photo's features."""
         raise NotImplementedError
 
-    def describe(self, features: Tensor, request: Request) -> list[Sentence]:
+    def describe(self, features: Tensor, request: Request, on_text: OnText | None = None) -> list[Sentence]:
         """What `request` asks for, for each photo's features."""
         if request != Request():
             raise UsageError("This model gives only short captions: it takes neither a prompt nor a call for detail.")
@@ -81,10 +96,6 @@ class Backbone(nn.Module):
         """Given one photo's features [L, D]."""
         raise NotImplementedError
 
-    def caption_loss(self, features: Tensor, captions: Sequence[str], style: nn.Module) -> Tensor:
-        """The mean cross-entropy of one photo's captions, given its features [L, D]."""
-        return nn.functional.cross_entropy(*self.predict(features, captions, style)[:2])
-
     def attend(self, features: Tensor) -> list[tuple[str, Tensor]]:
         """Each word of one photo's caption with its attention over the L features, if the decoder has any."""
         return []
@@ -94,23 +105,18 @@ class Backbone(nn.Module):
         raise NotImplementedError
 
 
+class MatchedEncoder(nn.Module):
+    """The weights of the paper's proposed encoder: a restorer and a source encoder. NIC_S has no restorer."""
+
+    def __init__(self, restorer: Restorer | None, source: nn.Module) -> None:
+        super().__init__()
+        self.restorer, self.source = restorer, source
+
+
 def load_backbone(folder: ModelFolder, speed: Speed = "accurate", *, styled: bool = True) -> Backbone:
     """With `styled` off, the folder's style is left out, as when it is about to be replaced."""
-    settings = folder.manifest.backbone
-    backbone: Backbone
-    if settings.kind == "smolvlm":
-        from raincap.networks.smolvlm import SmolVLM
-
-        backbone = SmolVLM(settings, speed)
-        if styled and folder.has("style"):
-            backbone.style = backbone.new_style()
-            folder.load_into(backbone.style, "style")
-    elif settings.kind == "transformers":
-        from raincap.networks.pretrained.backbone import Pretrained
-
-        backbone = Pretrained(settings)
-    else:
-        from raincap.networks.attend_tell import AttendTell
-
-        backbone = AttendTell.trained(folder, settings)
+    backbone = pkgutil.resolve_name(BACKBONES[folder.manifest.backbone.kind]).load(folder, speed)
+    if styled and folder.has("style"):
+        backbone.style = backbone.new_style()
+        folder.load_into(backbone.style, "style")
     return backbone.requires_grad_(False).eval()

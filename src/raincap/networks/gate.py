@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from raincap.model.folder import ModelFolder
 from raincap.networks.restorer import GRID, Estimate
+from raincap.weather.equation import invert
 
 CLUES = 57
 _QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
@@ -42,16 +42,11 @@ class Gate(nn.Module):
         """Logits [B] of clues [B, CLUES]."""
         return self.layers(self.standardise(clues))[:, 0]
 
-    def chance(self, rainy: Tensor, estimate: Estimate) -> float:
-        """That restoring helps this photo."""
-        return self(clues_of(rainy, estimate)[None]).sigmoid().item()
-
-
-def load_gate(folder: ModelFolder, device: torch.device) -> Gate | None:
-    if not folder.has("gate"):
-        return None
-    folder.load_into(gate := Gate(), "gate")
-    return gate.to(device).eval()
+    def judge(self, rainy: Tensor, light: Tensor, transmission: Tensor, streaks: Tensor) -> tuple[Tensor, Tensor]:
+        """The chance [1] that restoring helps one photo, and the same as log-odds, which hide no error near 0 or 1."""
+        estimate = Estimate(light, transmission, streaks, invert(rainy, streaks, transmission, light))
+        log_odds = self(clues_of(rainy, estimate)[None])
+        return log_odds.sigmoid(), log_odds
 
 
 def clues_of(rainy: Tensor, estimate: Estimate) -> Tensor:

@@ -6,8 +6,8 @@ from pydantic import ValidationError
 
 from raincap import hub
 from raincap.model.settings import SmolVLMSettings, TransformersSettings, explain
+from raincap.model.smolvlm import MODEL_TYPES, Sizes
 from raincap.networks.pretrained.families import describe, read_config, refusal
-from raincap.networks.smolvlm.checkpoint import MODEL_TYPES, Sizes
 
 
 def identify(name: str, revision: str = "main") -> SmolVLMSettings | TransformersSettings:

@@ -2,7 +2,6 @@
 
 import logging
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -10,6 +9,7 @@ from torch.nn import functional as F
 
 from raincap.errors import RaincapError, UsageError
 from raincap.media.images import to_float
+from raincap.model import pixels
 
 _log = logging.getLogger(__name__)
 
@@ -19,24 +19,11 @@ def to_tensor(photo: Image.Image) -> Tensor:
 
 
 def to_square(photo: Image.Image, side: int) -> Tensor:
-    """The photo as a target encoder takes it: stretched to a square."""
-    return to_tensor(photo.resize((side, side), Image.Resampling.LANCZOS, reducing_gap=3))
-
-
-def shrink(photo: Image.Image, width: int, height: int) -> Tensor:
-    """Resize in floating point: behind a thick veil a scene spans a few grey levels, and rounding loses it."""
-    planes = [
-        photo.getchannel(band).convert("F").resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3)
-        for band in "RGB"
-    ]
-    return (
-        (torch.from_numpy(np.dstack([np.asarray(plane) for plane in planes])) / 255).clamp(0, 1).permute(2, 0, 1)[None]
-    )
+    return torch.from_numpy(pixels.to_square(photo, side))
 
 
 def within(photo: Image.Image, side: int) -> Tensor:
-    """The photo as the restorer takes it before an encoder: with neither side longer than the encoder's."""
-    return shrink(photo, min(photo.width, side), min(photo.height, side))
+    return torch.from_numpy(pixels.within(photo, side))
 
 
 def enlarge(images: Tensor, side: int) -> Tensor:

@@ -45,6 +45,11 @@ class Restorer(nn.Module):
         light, transmission, streaks = self.layers(rainy, window)
         return Estimate(light, transmission, streaks, invert(_cut(rainy, window), streaks, transmission, light))
 
+    def outputs(self, rainy: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Ĵ clipped to 0..1, A, T and S: what an engine gives."""
+        estimate = self(rainy)
+        return estimate.restored.clamp(0, 1), estimate.light, estimate.transmission, estimate.streaks
+
 
 class Pix2PixRestorer(Restorer):
     """As the paper has it: three networks that know nothing of each other."""

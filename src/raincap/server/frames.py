@@ -12,7 +12,7 @@ from raincap.errors import ImageError
 from raincap.facts import WEATHERS, named_in
 from raincap.media.images import load_image
 from raincap.model.caption import Caption
-from raincap.model.confidence import is_blank
+from raincap.model.pixels import is_blank
 
 MOST_CHOSEN = 3
 MOST_COMPARED = 24

@@ -13,6 +13,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from raincap import hub
 from raincap.errors import DataError, ModelError
+from raincap.model.decoding import OnText
 from raincap.model.local import model_id
 from raincap.model.sentences import Request, Sentence, tidy
 from raincap.model.settings import TransformersSettings
@@ -78,7 +79,7 @@ class Pretrained(Backbone):
         return [sentence.text for sentence in self.describe(features, Request())]
 
     @torch.no_grad()
-    def describe(self, features: Tensor, request: Request) -> list[Sentence]:
+    def describe(self, features: Tensor, request: Request, on_text: OnText | None = None) -> list[Sentence]:
         if request != Request():
             return super().describe(features, request)
         with hub.quietly():

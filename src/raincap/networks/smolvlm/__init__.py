@@ -1,6 +1,5 @@
 """SmolVLM, run from its weight files directly. transformers is the tests' reference, and is not imported."""
 
-from raincap.model.sentences import tidy
 from raincap.networks.smolvlm.backbone import SmolVLM
 
-__all__ = ["SmolVLM", "tidy"]
+__all__ = ["SmolVLM"]

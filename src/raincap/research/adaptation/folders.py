@@ -7,8 +7,7 @@ import torch
 from raincap.errors import ModelError, UsageError
 from raincap.model.folder import MANIFEST, PACKAGED, Manifest, ModelFolder, StageRecord
 from raincap.networks.adapters import LowRank
-from raincap.networks.backbone import Backbone
-from raincap.networks.encoders import MatchedEncoder
+from raincap.networks.backbone import Backbone, MatchedEncoder
 from raincap.networks.identify import identify
 from raincap.networks.restorer import build_restorer
 

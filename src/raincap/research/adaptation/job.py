@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from raincap.datasets.pairs import Pairs, RainedOn
+from raincap.engines.torch import TorchMethod
 from raincap.errors import TrainingError, UsageError
 from raincap.model.folder import ModelFolder, StageRecord, fingerprint
-from raincap.networks.backbone import load_backbone
-from raincap.networks.encoders import Encoder, MatchedEncoder
+from raincap.networks.backbone import MatchedEncoder, load_backbone
 from raincap.research.adaptation import folders
 from raincap.research.adaptation.measuring import Bench, HeldOut, printable
 from raincap.research.adaptation.pacing import choose_schedule, train_until
@@ -54,11 +54,11 @@ def adapt(model: ModelFolder, task: Task, options: RunOptions, say: Callable[[st
     backbone = load_backbone(model, "balanced").to(device)
     torch.manual_seed(task.seed)
     start = folders.write_start(model, backbone, checkpoint.with_name("adapt-start"))
-    plain, before, after = (Encoder(start, backbone, method, device) for method in ("plain", "matched", "matched"))
+    plain, before, after = (TorchMethod(start, backbone, method, device) for method in ("plain", "matched", "matched"))
     assert after.source is not None
     trained = MatchedEncoder(after.restorer, after.source)
 
-    pairs, held_out = _split(task, Encoder(start, backbone, "matched", torch.device("cpu")))
+    pairs, held_out = _split(task, TorchMethod(start, backbone, "matched", torch.device("cpu")))
     stage = MatchStage(trained, backbone, pairs, choose_schedule(backbone, device, trained_before=model.has("match")))
     if options.restart:
         checkpoint.unlink(missing_ok=True)
@@ -107,7 +107,7 @@ def adapt(model: ModelFolder, task: Task, options: RunOptions, say: Callable[[st
     return report
 
 
-def _split(task: Task, frozen: Encoder) -> tuple[Pairs, HeldOut]:
+def _split(task: Task, frozen: TorchMethod) -> tuple[Pairs, HeldOut]:
     """Hold out one photo in five, up to the task's limit."""
 
     def parts(photos: Sequence[Path]) -> tuple[Sequence[Path], Sequence[Path]]:

@@ -11,9 +11,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from raincap.engines.torch import TorchMethod
 from raincap.media.images import from_float, load_image, to_float
+from raincap.model.methods import Prepared
 from raincap.networks.backbone import Backbone
-from raincap.networks.encoders import Encoder, Prepared
 from raincap.research.adaptation.real_weather import RealWeather
 from raincap.research.adaptation.report import ARMS, Measures, Photo, RainyPhoto
 from raincap.research.evaluation.metrics import Scorer
@@ -61,9 +62,9 @@ class HeldOut:
 class Bench:
     backbone: Backbone
     held_out: HeldOut
-    plain: Encoder
-    before: Encoder
-    after: Encoder
+    plain: TorchMethod
+    before: TorchMethod
+    after: TorchMethod
 
     @property
     def strengths(self) -> Sequence[float | None]:
@@ -154,7 +155,7 @@ def printable(path: Path | str) -> str:
     return str(path).encode(errors="backslashreplace").decode()
 
 
-def _features(encoder: Encoder, photo: Image.Image) -> Tensor:
+def _features(encoder: TorchMethod, photo: Image.Image) -> Tensor:
     return encoder.encode(encoder.prepare(photo))
 
 

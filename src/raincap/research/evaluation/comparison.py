@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from raincap.errors import DataError
-from raincap.networks.encoders import METHODS
+from raincap.model.methods import METHODS
 from raincap.research.evaluation.facts import all_facts
 from raincap.research.evaluation.groups import group_by
 from raincap.research.evaluation.metrics import Scorer, Scores

@@ -5,16 +5,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-import torch
 from PIL import Image
-from torch import Tensor, nn
 
 from raincap.captioner import Captioner
 from raincap.datasets.captions import CaptionedImage
 from raincap.derainer import Derainer
 from raincap.errors import ImageError
 from raincap.media.images import load_image
-from raincap.networks.restorer import Estimate, Restorer, Window
+from raincap.model.engine import Layers, RestorerName
 from raincap.research.evaluation import fidelity
 from raincap.research.evaluation.results import Fidelity
 from raincap.research.evaluation.rivals import Rivals
@@ -55,25 +53,20 @@ def open_meter(captioner: Captioner, rivals: Rivals) -> Iterator[Meter]:
     if not captioner.folder.has("restorer"):
         yield Meter(None, rivals)
         return
-    derainer, restorer = Derainer(captioner.folder, captioner.device), captioner.encoder("derained").restorer
-    assert restorer is not None
-    derainer.restorer = reusing = _Reusing(restorer)
-    with restorer.register_forward_hook(reusing.remember):
-        yield Meter(derainer, rivals)
+    engine, restore = captioner.engine, captioner.engine.restore
+    latest: dict[RestorerName, tuple[np.ndarray, Layers]] = {}
 
-
-class _Reusing(Restorer):
-    def __init__(self, restorer: Restorer) -> None:
-        super().__init__()
-        self.restorer = restorer
-        self.latest: tuple[Tensor, Estimate] | None = None
-
-    def remember(self, restorer: nn.Module, inputs: tuple[Tensor, ...], estimate: Estimate) -> None:
-        self.latest = inputs[0], estimate
-
-    def forward(self, rainy: Tensor, window: Window | None = None) -> Estimate:
+    def remembering(restorer: RestorerName, rainy: np.ndarray) -> Layers:
         """A photo larger than the encoder's input was shrunk for it, so that estimate does not serve."""
-        return self.latest[1] if self.latest and torch.equal(self.latest[0], rainy) else self.restorer(rainy)
+        if restorer not in latest or not np.array_equal(latest[restorer][0], rainy):
+            latest[restorer] = rainy, restore(restorer, rainy)
+        return latest[restorer][1]
+
+    vars(engine)["restore"] = remembering
+    try:
+        yield Meter(Derainer(captioner.folder, "auto", engine), rivals)
+    finally:
+        del vars(engine)["restore"]
 
 
 def _fitting(photo: Image.Image, path: Path, clean: Image.Image, clean_path: Path) -> Image.Image:

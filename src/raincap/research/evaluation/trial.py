@@ -5,16 +5,16 @@ from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from pathlib import Path
 
-import torch
+import numpy as np
 from PIL import Image
 
-from raincap.captioner import Caption, Captioner
+from raincap.captioner import Caption, Captioner, Seen
 from raincap.datasets.captions import CaptionedImage
 from raincap.datasets.labels import Labels, read_labels
 from raincap.errors import ImageError
 from raincap.media.images import load_image
+from raincap.model.methods import Method
 from raincap.model.sentences import Request
-from raincap.networks.encoders import Encoder, Prepared
 from raincap.research.evaluation.cache import Cache
 from raincap.research.evaluation.conditions import AddRain, Condition
 from raincap.research.evaluation.rivals import Rivals
@@ -59,7 +59,7 @@ class Trial:
 @dataclass(frozen=True)
 class _Encoded:
     key: str
-    photo: Prepared  # without its pixels, which a batch has no room for
+    seen: Seen  # without its pixels, which a batch has no room for
 
 
 def plan_arms(methods: Sequence[str], *, rain: bool, conditions: Sequence[Condition | None] = (None,)) -> list[Arm]:
@@ -87,38 +87,33 @@ def run_trial(
     `rivals` were run on the last arm's photos, and get arms beside it. `measure` is shown each photo that is scored,
     clean and in the last rain, and may refuse it with an ImageError.
     """
-    cache, trial = Cache(captioner.backbone, cache_folder, captioner.speed), Trial(scores_scenes=bool(add_rain))
+    cache, trial = Cache(captioner.engine, cache_folder), Trial(scores_scenes=bool(add_rain))
     labels_of, rivals = dict(zip(items, read_labels(items), strict=True)), rivals or Rivals()
-    encoders = {arm: captioner.encoder(arm.method) for arm in arms}
+    methods = {arm: Method(captioner.engine, arm.method) for arm in arms}
     restored = {replace(arms[-1], method=name): files for name, files in rivals.restored.items()}
     rains: dict[Condition | None, AddRain] = {}
     if add_rain:
         rains.update(add_rain.items() if isinstance(add_rain, Mapping) else [(None, add_rain)])
 
-    def read(path: Path) -> Image.Image:
-        """As a Captioner reads it: a large JPEG is decoded at a smaller scale."""
-        return load_image(path, at_least=captioner.backbone.input_size)
-
-    def encode(encoder: Encoder, photo: Image.Image, seen: _Encoded | None) -> _Encoded:
+    def encode(method: Method, photo: Image.Image, earlier: _Encoded | None) -> _Encoded:
         """The weather reader looks at a photo as it came, so one look serves all the methods."""
-        prepared = encoder.prepare(photo, seen.photo.look if seen else None)
-        look = (seen.photo if seen else prepared).look
-        return _Encoded(cache.encode(encoder, prepared), replace(prepared, pixels=torch.empty(0), look=look))
+        seen = Seen(method.prepare(photo), earlier.seen.look) if earlier else captioner.see(photo, method)
+        return _Encoded(cache.encode(method, seen.photo), Seen(replace(seen.photo, pixels=np.empty(0)), seen.look))
 
     def encode_photo(photo: Image.Image, rain: bool, condition: Condition | None) -> dict[Arm, _Encoded]:
         first, *others = [arm for arm in arms if (arm.rain, arm.condition) == (rain, condition)]
-        seen = encode(encoders[first], photo, None)
-        return {first: seen} | {arm: encode(encoders[arm], photo, seen) for arm in others}
+        seen = encode(methods[first], photo, None)
+        return {first: seen} | {arm: encode(methods[arm], photo, seen) for arm in others}
 
     def encode_arms(item: CaptionedImage) -> dict[Arm, _Encoded]:
         rivals.require(item)
-        encoded = encode_photo(read(item.path), False, None)
+        encoded = encode_photo(captioner.read(item.path), False, None)
         if rains:
             photo = load_image(item.path)
             for condition, rain_on in rains.items():
                 encoded |= encode_photo(rainy := rain_on(photo, item.path), True, condition)
         for arm, files in restored.items():
-            encoded[arm] = encode(encoders[REFERENCE], read(files[item.id]), encoded[arms[-1]])
+            encoded[arm] = encode(methods[REFERENCE], captioner.read(files[item.id]), encoded[arms[-1]])
         if measure and rains:
             measure(item, photo, rainy)
         return encoded
@@ -148,24 +143,24 @@ def _record(
     trial: Trial, arm: Arm, batch: Sequence[Mapping[Arm, _Encoded]], cache: Cache, captioner: Captioner
 ) -> None:
     ours, targets = (cache.features([photo[each].key for photo in batch]) for each in (arm, REFERENCE))
-    trial.distances.setdefault(arm, []).extend((ours - targets).abs().mean((1, 2)).tolist())
-    sentences = iter(cache.sentences([each[arm].key for each in batch if not each[arm].photo.blank]))
+    trial.distances.setdefault(arm, []).extend(np.abs(ours - targets).mean((1, 2)).tolist())
+    sentences = iter(cache.sentences([each[arm].key for each in batch if not each[arm].seen.photo.blank]))
     for each, features, labels in zip(batch, ours, trial.labels[-len(batch) :], strict=True):
-        photo = each[arm].photo
-        sentence = None if photo.blank else next(sentences)
-        trial.add(arm, captioner.result(sentence, photo, features, Request(), arm.method))
-        if not trial.scores_scenes and captioner.backbone.takes_prompts:
+        seen = each[arm].seen
+        sentence = None if seen.photo.blank else next(sentences)
+        trial.add(arm, captioner.result(sentence, seen, features, Request(), arm.method))
+        if not trial.scores_scenes and captioner.engine.takes_prompts:
             trial.answers.setdefault(arm, []).append(_chances(labels, each[arm], arm, cache, captioner))
 
 
 def _chances(labels: Labels, encoded: _Encoded, arm: Arm, cache: Cache, captioner: Captioner) -> list[float]:
     """Of "yes" to each labelled question, as `Captioner.ask` gives it. To a blank frame, every answer is no."""
-    if encoded.photo.blank or not labels.questions:
+    if encoded.seen.photo.blank or not labels.questions:
         return [0.0] * len(labels.questions)
     requests = [Request(f"{asked.question} Answer yes or no.") for asked in labels.questions]
     questions = [request.question or asked.question for request, asked in zip(requests, labels.questions, strict=True)]
     features = cache.features([encoded.key])[0]
     return [
-        captioner.result(answer, encoded.photo, features, request, arm.method).probability or 0.0
+        captioner.result(answer, encoded.seen, features, request, arm.method).probability or 0.0
         for answer, request in zip(cache.answers(encoded.key, questions), requests, strict=True)
     ]

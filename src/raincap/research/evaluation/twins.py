@@ -32,7 +32,7 @@ def compare_on_twins(
     inputs = {twin.clean: twin.rainy for twin in twins}
 
     def rainy_twin(clean: Image.Image, path: Path) -> Image.Image:
-        return load_image(inputs[path], at_least=captioner.backbone.input_size)  # as a Captioner reads it
+        return captioner.read(inputs[path])
 
     def measure(item: CaptionedImage, clean: Image.Image, _: Image.Image) -> None:
         meter.add(item, clean, load_image(inputs[item.path]), inputs[item.path])  # at its full size

@@ -10,11 +10,12 @@ import torch
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from raincap.distribution import installed
-from raincap.errors import UsageError
+from raincap.engines.onnx import GRAPHS, why_not
+from raincap.engines.torch import TorchEngine
+from raincap.errors import UsageError, import_extra
 from raincap.facts import THRESHOLD
 from raincap.model.folder import ModelFolder
-from raincap.networks.backbone import load_backbone
-from raincap.networks.encoders import Encoder, require_method
+from raincap.model.methods import require_method
 from raincap.networks.smolvlm import SmolVLM
 from raincap.research.exporting import graphs, smolvlm
 
@@ -31,17 +32,17 @@ def export_model(model: str | Path, output: Path, report: Callable[[str], None])
     settings = folder.manifest.backbone
     if Path(settings.name).resolve() in (output.resolve(), (output / CAPTIONER).resolve()):
         raise UsageError(f"{settings.name} holds this model's own backbone; choose another --output")
-    graphs.runtime()
-    backbone = load_backbone(folder, "accurate")
-    encoder = Encoder(folder, backbone, "matched", torch.device("cpu"))
-    assert encoder.restorer is not None and encoder.source is not None
+    import_extra("onnxscript", "export", "Exporting")
+    engine = TorchEngine(folder, torch.device("cpu"), "accurate")
+    backbone, gated = engine.backbone, folder.has("gate")
+    restorer, source = engine.restorer("match"), engine.source("match")
     facts: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "raincap": installed().version,
         "backbone": settings.model_dump(mode="json"),
         "clear_below": folder.manifest.clear_below,
-        "gate": GATE if encoder.gate else None,
-        "restore_from": THRESHOLD if encoder.gate else None,
+        "gate": GATE if gated else None,
+        "restore_from": THRESHOLD if gated else None,
         "least_side": graphs.LEAST_SIDE,
         "input_size": backbone.input_size,
         "opset": graphs.OPSET,
@@ -52,16 +53,18 @@ def export_model(model: str | Path, output: Path, report: Callable[[str], None])
     output.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(".partial", ".", output) as hidden:
         staging = Path(hidden)
-        for name, graph in (
-            ("restorer.onnx", graphs.restorer_graph(encoder.restorer)),
-            *([(GATE, graphs.gate_graph(encoder.gate, encoder.restorer))] if encoder.gate else []),
-            ("encoder.onnx", graphs.encoder_graph(backbone, encoder.source)),
+        usual = not why_not(folder.manifest, captions=False)
+        for name, graph, packaged in (
+            ("restorer.onnx", graphs.restorer_graph(restorer), usual),
+            *([(GATE, graphs.gate_graph(engine.gate_network, restorer), True)] if gated else []),
+            ("encoder.onnx", graphs.encoder_graph(backbone, source), False),
         ):
             report(f"exporting {name}")
-            facts["differences"][name] = difference = graphs.write(graph, staging / name)
+            difference = graphs.write(graph, staging / name, GRAPHS / name if packaged else None)
+            facts["differences"][name] = difference
             report(f"{name} is within {difference:.1e} of PyTorch")
         if isinstance(backbone, SmolVLM):
-            smolvlm.write_folder(backbone, encoder.source, staging / CAPTIONER)
+            smolvlm.write_folder(backbone, source, staging / CAPTIONER)
         else:
             report(f"only the ONNX files are exported: the {settings.kind} backbone gets no Hugging Face folder")
         (staging / "README.md").write_text(_readme(facts), encoding="utf-8")

@@ -16,6 +16,8 @@ class Equivalents(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is F.avg_pool2d and len(args) == 2 and kwargs == {"ceil_mode": True}:
             return block_mean(*args)
+        if func is F.interpolate and kwargs.get("mode") == "bilinear":
+            return bilinear(args[0], kwargs["size"])
         return _REPLACEMENTS.get(func, func)(*args, **kwargs)
 
 
@@ -39,6 +41,17 @@ def block_mean(maps: Tensor, side: int) -> Tensor:
     return maps if side == 1 else _means(maps, cells(maps.shape[-2]), cells(maps.shape[-1]))
 
 
+def bilinear(maps: Tensor, size: tuple[int, int]) -> Tensor:
+    """`interpolate`, with antialiasing where it shrinks."""
+
+    def cells(length: int, count: int) -> Tensor:
+        step = torch.full((), length) / torch.full((), count)
+        away = torch.arange(length) + 0.5 - (torch.arange(count)[:, None] + 0.5) * step
+        return (1 - away.abs() / step.clamp(min=1)).clamp(min=0)
+
+    return _means(maps, cells(maps.shape[-2], size[0]), cells(maps.shape[-1], size[1]))
+
+
 def quantiles(values: Tensor, shares: Tensor) -> Tensor:
     """`quantile` of all the values, by sorting them."""
     ranked, places = values.flatten().sort().values, shares * (values.numel() - 1)
@@ -47,7 +60,7 @@ def quantiles(values: Tensor, shares: Tensor) -> Tensor:
 
 
 def _means(maps: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """`rows` and `columns` [cells, pixels] say which pixels each cell covers."""
+    """`rows` and `columns` [cells, pixels] say how much each pixel counts in each cell."""
     down, across = (each.float() / each.float().sum(1, keepdim=True) for each in (rows, columns))
     return down @ maps @ across.T
 

@@ -5,15 +5,14 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-import torch
-from torch import Tensor, nn
+import numpy as np
+import safetensors.numpy
+from torch import nn
 
 from raincap import hub
-from raincap.networks.adapters import LowRank
-from raincap.networks.smolvlm import SmolVLM, language, vision
+from raincap.model.decoding import END
+from raincap.networks.smolvlm.backbone import SmolVLM, arrays_of
 
-END = "<end_of_utterance>"
 _COPIED = ("tokenizer.json", "tokenizer_config.json", "chat_template.json", "chat_template.jinja")
 
 
@@ -27,50 +26,35 @@ def write_folder(backbone: SmolVLM, source: nn.Module, folder: Path) -> None:
         if (backbone.folder / name).is_file():
             shutil.copyfile(backbone.folder / name, folder / name)
     try:
-        safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+        safetensors.numpy.save_file(weights, folder / "model.safetensors", {"format": "pt"})
     except safetensors.SafetensorError as error:
         raise OSError(f"cannot write model.safetensors: {error}") from error
     shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors writes for its owner only.
 
 
-@torch.no_grad()
-def folded_weights(backbone: SmolVLM, source: nn.Module) -> dict[str, Tensor]:
+def folded_weights(backbone: SmolVLM, source: nn.Module) -> dict[str, np.ndarray]:
     """In float32: bfloat16 would round much of an adapter's change away."""
-    checkpoint, sizes = backbone.checkpoint, backbone.sizes
-    weights = {name: checkpoint[name] for name in checkpoint.files}
-    encoder = {"patches": [vision.PATCHES]} | {
-        f"{name}{block}": [vision.layer_name(block, name)]
-        for block in range(sizes.vision_config.num_hidden_layers)
-        for name in vision.LAYERS
-    }
-    decoder = {
-        f"{name}{block}": language.layer_names(block, name)
-        for block in range(sizes.text_config.num_hidden_layers)
-        for name in language.LAYERS
-    }
-    for adapters, layers, scale in ((source, encoder, backbone.settings.strength), (backbone.style, decoder, 1.0)):
-        for name, adapter in adapters.named_children() if adapters else ():
-            assert isinstance(adapter, LowRank)
-            _fold(weights, layers[name], adapter, scale)
+    model = backbone.model
+    weights = {name: model.checkpoint[name] for name in model.checkpoint.shapes}
+    for sites, adapters, strength in (
+        (model.source_ranks(), arrays_of(source), backbone.settings.strength),
+        (model.style_ranks(), arrays_of(backbone.style), 1.0),
+    ):
+        for site in sites:  # Its adapter's outputs are those of its layers, one after another.
+            ends = np.cumsum([len(weights[f"{layer}.weight"]) for layer in site.layers])[:-1]
+            for kind, joined in zip(("weight", "bias"), model.adapted(site, adapters, strength), strict=True):
+                for layer, part in zip(site.layers, () if joined is None else np.split(joined, ends), strict=False):
+                    weights[f"{layer}.{kind}"] = part.reshape(weights[f"{layer}.{kind}"].shape)
     return weights
-
-
-def _fold(weights: dict[str, Tensor], layers: list[str], adapter: LowRank, scale: float) -> None:
-    """The adapter's outputs are those of `layers`, one after another."""
-    heights = [len(weights[f"{layer}.weight"]) for layer in layers]
-    for kind, change in (("weight", adapter.matrix()), ("bias", adapter.up.bias)):
-        if change is not None:
-            for layer, part in zip(layers, change.split(heights), strict=True):
-                weights[f"{layer}.{kind}"] += scale * part.view_as(weights[f"{layer}.{kind}"])
 
 
 def _documents(backbone: SmolVLM) -> dict[str, dict[str, Any]]:
     config = json.loads((backbone.folder / "config.json").read_bytes())
     for part in (config, config["vision_config"], config["text_config"]):
         part.update(dtype="float32", torch_dtype="float32")
-    side, tokenizer = backbone.input_size, backbone.tokenizer
+    side, tokenizer = backbone.input_size, backbone.decoder.tokenizer
     stops = [tokenizer.token_to_id(token) for token in ([END, "."] if backbone.style else [END])]
-    costs = backbone.fragments.tolist() if backbone.style else []
+    costs = backbone.decoder.fragments.tolist() if backbone.style else []
     processor = {"processor_class": "Idefics3Processor"}
     return {
         "config.json": config,
@@ -83,7 +67,7 @@ def _documents(backbone: SmolVLM) -> dict[str, dict[str, Any]]:
         },
         "processor_config.json": {
             **processor,
-            "image_seq_len": (side // backbone.patch // backbone.sizes.scale_factor) ** 2,
+            "image_seq_len": (side // backbone.model.vision.patch_size // backbone.model.scale) ** 2,
         },
         "preprocessor_config.json": {
             **processor,

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from raincap.engines.torch import TorchEngine
 from raincap.model.folder import ModelFolder
-from raincap.networks.backbone import load_backbone
-from raincap.networks.encoders import Encoder, require_method
+from raincap.model.methods import require_method
 from raincap.networks.gate import Gate, clues_of
 from raincap.networks.pixels import within
 from raincap.research.training.feature_store import SightingStore
@@ -25,10 +25,10 @@ class Clues(SightingStore):
     """The gate's clues, and last whether restoring helped. It cannot be known to help a photo as it came."""
 
     def __init__(self, folder: ModelFolder, sightings: Sequence[Sighting]) -> None:
-        backbone, cpu = load_backbone(folder), torch.device("cpu")
-        methods = [require_method(folder, "matched"), *["derained"] * folder.has("restorer")]
-        self.restorers = [Encoder(folder, backbone, method, cpu).restorer for method in methods]
-        self.side, self.weights = backbone.input_size, (folder.digest("match"), folder.digest("restorer"))
+        require_method(folder, "matched")
+        engine = TorchEngine(folder, torch.device("cpu"))
+        self.restorers = [engine.restorer(stage) for stage in ("match", "restorer") if folder.has(stage)]
+        self.side, self.weights = engine.sides.target, (folder.digest("match"), folder.digest("restorer"))
         super().__init__(folder.path, sightings)
 
     def depends_on(self, sighting: Sighting) -> str:
@@ -39,7 +39,6 @@ class Clues(SightingStore):
         sighting = self.sightings[number]
         rainy = within(sighting.shown(), self.side)
         restorer = self.restorers[int(self.files[number].stem, 16) % len(self.restorers)]
-        assert restorer is not None
         estimate, gain = restorer(rainy), torch.zeros(())
         if sighting.weather:
             clean = within(sighting.clean(), self.side)

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 
 from raincap.datasets.pairs import Pairs
-from raincap.networks.backbone import Backbone, View
-from raincap.networks.encoders import MatchedEncoder
+from raincap.networks.backbone import Backbone, MatchedEncoder, View
 from raincap.networks.pixels import enlarge
 from raincap.research.training.losses import direction_loss, feature_loss, restoration_losses
 from raincap.research.training.recipe import MatchSchedule

@@ -9,10 +9,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from raincap.datasets.labels import Labels
+from raincap.engines import open_engine
 from raincap.errors import TrainingError
 from raincap.facts import FAIR, WEATHERS
 from raincap.model.folder import ModelFolder
-from raincap.networks.reader import FLAGS, THINGS, Glance, Reader
+from raincap.model.methods import look_at
+from raincap.model.reader import FLAGS, THINGS
+from raincap.networks.reader import Reader
 from raincap.research.training.feature_store import SightingStore
 from raincap.research.training.losses import squared_weights
 from raincap.research.training.recipe import ReaderSchedule
@@ -27,15 +30,14 @@ _SHARPNESSES = torch.logspace(-0.3, 0.3, 25)
 class Looks(SightingStore):
     def __init__(self, folder: ModelFolder, sightings: Sequence[Sighting]) -> None:
         self.settings = folder.manifest.reader
-        self.glance: Glance | None = None
+        self.engine = open_engine(folder, "auto", "auto", "balanced")
         super().__init__(folder.path, sightings)
 
     def depends_on(self, sighting: Sighting) -> str:
         return repr(self.settings)
 
     def compute(self, number: int, device: torch.device) -> Tensor:
-        self.glance = self.glance or Glance(self.settings, device)
-        return self.glance(self.sightings[number].shown())
+        return torch.from_numpy(look_at(self.engine, self.sightings[number].shown()))
 
 
 class ReaderStage(SplitStage):

@@ -16,9 +16,9 @@ from pydantic import (
     model_validator,
 )
 
+from raincap.choices import Speed
 from raincap.errors import DataError, UsageError
 from raincap.model.settings import ModelSettings, Settings, TokenShare, explain
-from raincap.speeds import Speed
 from raincap.weather.presets import find_preset
 
 PACKAGED = Path(__file__).parents[2] / "recipes"

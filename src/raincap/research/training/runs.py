@@ -15,8 +15,7 @@ from raincap.datasets.pairs import Pairs, RainedOn
 from raincap.errors import TrainingError, UsageError
 from raincap.model.folder import ModelFolder, StageName, fingerprint
 from raincap.networks.adapters import carry_over
-from raincap.networks.backbone import load_backbone
-from raincap.networks.encoders import MatchedEncoder
+from raincap.networks.backbone import MatchedEncoder, load_backbone
 from raincap.networks.restorer import build_restorer
 from raincap.research.training.gating import Clues, GateStage
 from raincap.research.training.job import Job, digest

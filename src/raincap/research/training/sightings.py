@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from PIL import Image
 
+from raincap.choices import Speed
 from raincap.datasets.captions import CaptionedImage, Splits
 from raincap.datasets.labels import Labels, Question, read_labels
 from raincap.errors import TrainingError
@@ -14,7 +15,6 @@ from raincap.facts import WEATHERS, named_in
 from raincap.media.images import load_image
 from raincap.research.training.recipe import MixSchedule, Part
 from raincap.research.training.stage import held_out_of
-from raincap.speeds import Speed
 from raincap.weather.api import add_rain
 
 # The weather that a preset shows, and its strength. The presets that are not here vary too much to say.

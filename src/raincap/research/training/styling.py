@@ -9,10 +9,11 @@ from torch.nn import functional as F
 
 from raincap.datasets.captions import CaptionedImage
 from raincap.datasets.labels import read_labels
+from raincap.engines import open_engine
 from raincap.model.folder import ModelFolder
-from raincap.networks.backbone import Backbone, Prediction, load_backbone
-from raincap.networks.encoders import Encoder, Prepared, require_method
-from raincap.networks.pixels import to_square
+from raincap.model.methods import Method, Prepared
+from raincap.model.pixels import to_square
+from raincap.networks.backbone import Backbone, Prediction
 from raincap.research.training.feature_store import SightingStore
 from raincap.research.training.losses import answer_loss
 from raincap.research.training.recipe import StyleSchedule
@@ -24,26 +25,22 @@ class SceneFeatures(SightingStore):
     """`matched`'s features [L, D]. A model with a gate restores only the photos that had weather added."""
 
     def __init__(self, folder: ModelFolder, sightings: Sequence[Sighting]) -> None:
-        require_method(folder, "matched")
         self.folder, self.gate, self.match = folder, folder.digest("gate"), folder.digest("match")
-        self.backbones = {speed: load_backbone(folder, speed) for speed in {each.speed for each in sightings}}
-        self.encoders: dict[str, Encoder] = {}
+        speeds = {each.speed for each in sightings}
+        self.methods = {speed: Method(open_engine(folder, "auto", "auto", speed), "matched") for speed in speeds}
+        self.encoders = {speed: (each.engine.encoder_id("match"), each.side) for speed, each in self.methods.items()}
         super().__init__(folder.path, sightings)
 
     def depends_on(self, sighting: Sighting) -> str:
-        backbone = self.backbones[sighting.speed]
         restoring = None if self._as_it_came(sighting) else (self.gate, self.folder.manifest.clear_below)
-        return repr((self.match, backbone.encoder_id, backbone.source_id, backbone.quick_size, restoring))
+        return repr((self.match, self.encoders[sighting.speed], restoring))
 
     def compute(self, number: int, device: torch.device) -> Tensor:
         sighting = self.sightings[number]
-        if sighting.speed not in self.encoders:
-            backbone = self.backbones[sighting.speed].to(device)
-            self.encoders[sighting.speed] = Encoder(self.folder, backbone, "matched", device)
-        encoder, photo = self.encoders[sighting.speed], sighting.shown()
-        if self._as_it_came(sighting):
-            return encoder.encode(Prepared(to_square(photo, encoder.backbone.quick_size), adapted=True))
-        return encoder.encode(encoder.prepare(photo))
+        method, photo = self.methods[sighting.speed], sighting.shown()
+        as_it_came = self._as_it_came(sighting)
+        prepared = Prepared(to_square(photo, method.side), "match") if as_it_came else method.prepare(photo)
+        return torch.from_numpy(method.encode([prepared]))
 
     def _as_it_came(self, sighting: Sighting) -> bool:
         return bool(self.gate) and sighting.weather is None

@@ -1,0 +1,100 @@
+"""ONNX Runtime's sessions, and the cache of the graphs that are slow to prepare."""
+
+import hashlib
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from huggingface_hub import constants
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read on import.
+import onnxruntime
+
+onnxruntime.disable_telemetry_events()
+
+_FORMAT_VERSION = 1
+_MOST_THREADS = 16
+_UNUSED_DAYS = 30  # A prepared graph that has not been used for so long is deleted when another is made.
+_log = logging.getLogger(__name__)
+
+
+def count_threads() -> int:
+    """OMP_NUM_THREADS, as PyTorch reads it and Ray sets it; or else the cores that this process may use."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return int(asked) if asked.isdecimal() and int(asked) else min(cores, _MOST_THREADS)
+
+
+class Session:
+    """Takes its graph's inputs in order, and gives its outputs in order."""
+
+    def __init__(self, graph: Path, threads: int, weights: Mapping[str, np.ndarray] | None = None) -> None:
+        """`weights` fill a graph that holds none."""
+        _share_working_memory()
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level, options.enable_mem_pattern = threads, 4, False
+        options.add_session_config_entry("session.use_env_allocators", "1")
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # An idle session uses no CPU.
+        if weights:
+            options.add_external_initializers(
+                list(weights), [onnxruntime.OrtValue.ortvalue_from_numpy(each) for each in weights.values()]
+            )
+        self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"], enable_fallback=False)
+        self._inputs = [each.name for each in self._session.get_inputs()]
+        self.outputs = [each.name for each in self._session.get_outputs()]
+
+    def __call__(self, *inputs: np.ndarray) -> list[np.ndarray]:
+        return self._session.run(None, dict(zip(self._inputs, map(np.ascontiguousarray, inputs), strict=True)))
+
+
+def cache_folder() -> Path:
+    return Path(constants.HF_ASSETS_CACHE, "raincap", f"graphs-v{_FORMAT_VERSION}")
+
+
+def prepared(identity: object, write: Callable[[Path], None], threads: int) -> Session:
+    """The session of the graph that `write` makes, which is made only once for each `identity`."""
+    graph = cache_folder() / f"{hashlib.sha256(ascii((identity, _code())).encode()).hexdigest()[:32]}.onnx"
+    with suppress(Exception):  # It is absent or damaged. ONNX Runtime's errors have no narrower base.
+        session = Session(graph, threads)
+        with suppress(OSError):
+            graph.touch()
+        return session
+    try:
+        _forget_unused()
+        write(graph)
+    except OSError as error:
+        _log.warning("cannot keep a prepared model in %s (%s), so each start is slower", graph.parent, error.strerror)
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            write(graph := Path(scratch, graph.name))
+            return Session(graph, threads)
+    return Session(graph, threads)
+
+
+def _forget_unused() -> None:
+    for file in cache_folder().glob("*"):
+        graph = file.with_suffix(".onnx")
+        with suppress(OSError):
+            if time.time() - (graph if graph.exists() else file).stat().st_mtime > _UNUSED_DAYS * 24 * 3600:
+                file.unlink()
+
+
+@cache
+def _code() -> str:
+    """A digest of the code that makes the graphs, so that no release uses another's."""
+    here = Path(__file__).parent
+    files = [here / "graph.py", here / "transformers.py", here.parent / "model" / "smolvlm.py"]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+@cache
+def _share_working_memory() -> None:
+    """Or each session would keep as much as it ever needed."""
+    kinds = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
+    arena = onnxruntime.OrtArenaCfg({"arena_extend_strategy": 0, "max_power_of_two_extend_bytes": 32 << 20})
+    onnxruntime.create_and_register_allocator(onnxruntime.OrtMemoryInfo("Cpu", *kinds), arena)

@@ -1,0 +1,102 @@
+"""The weather reader. Restoring and matching are there to remove the weather, so it looks at the photo as it came."""
+
+import math
+
+import numpy as np
+from pydantic import BaseModel
+
+from raincap import hub
+from raincap.errors import ModelError
+from raincap.facts import TAGS, WEATHERS, Reading
+from raincap.model.checkpoint import Checkpoint, Layer
+from raincap.model.folder import ModelFolder
+from raincap.model.local import model_id
+from raincap.model.pixels import to_patches
+from raincap.model.settings import ReaderSettings
+
+FLAGS = TAGS[len(WEATHERS) :]  # These are independent of each other. The weathers exclude each other.
+THINGS = ("flood", "person", "vehicle")  # The flags that the captioner's features help to find.
+OUTPUTS = (1 + len(WEATHERS), len(FLAGS), len(WEATHERS))  # fair or each weather, each flag, each weather's strength
+HIDDEN = 16
+_MEAN, _SPREAD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)[..., None, None]  # ImageNet's
+
+
+class DinoSizes(BaseModel):
+    hidden_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    patch_size: int
+    layer_norm_eps: float = 1e-6
+
+
+class DinoFiles:
+    """The files of the frozen DINOv2 (Oquab et al., 2023) that the reader looks through, downloaded if need be."""
+
+    def __init__(self, settings: ReaderSettings) -> None:
+        self.settings, folder = settings, hub.fetch(settings.name, settings.revision)
+        with hub.checking(settings.name):
+            hub.require_type(folder, settings.name, "dinov2")
+            self.sizes = sizes = DinoSizes.model_validate_json((folder / "config.json").read_bytes())
+            self.checkpoint = Checkpoint(folder)
+        if settings.side % sizes.patch_size or max(settings.blocks) > sizes.num_hidden_layers:
+            raise ModelError(
+                f"{settings.name} has {sizes.num_hidden_layers} blocks and patches of {sizes.patch_size} px, "
+                "which the reader's `blocks` and `side` do not fit."
+            )
+        self.id, self.look_size = model_id(settings.name, folder), 3 * len(settings.blocks) * sizes.hidden_size
+
+    def block(self, number: int) -> tuple[list[tuple[np.ndarray, np.ndarray]], list[Layer]]:
+        """Its two norms; and its query, key, value, output and MLP layers, with the layer scales folded in."""
+        weights, at = self.checkpoint, f"encoder.layer.{number}"
+
+        def scaled(name: str, which: int) -> Layer:
+            scale = weights[f"{at}.layer_scale{which}.lambda1"]
+            return scale[:, None] * weights[f"{at}.{name}.weight"], scale * weights[f"{at}.{name}.bias"]
+
+        layers = [weights.linear(f"{at}.attention.attention.{part}") for part in ("query", "key", "value")]
+        layers += [scaled("attention.output.dense", 1), weights.linear(f"{at}.mlp.fc1"), scaled("mlp.fc2", 2)]
+        return [weights.norm(f"{at}.norm{which}") for which in (1, 2)], layers
+
+    def patches(self, pixels: np.ndarray) -> np.ndarray:
+        return to_patches((pixels - _MEAN) / _SPREAD, self.sizes.patch_size)
+
+    def look(self, states: list[np.ndarray]) -> np.ndarray:
+        """[1, look size]: the class token, mean patch and largest patch values, of the tokens after a few blocks."""
+        tokens = _layer_norm(np.stack([states[block - 1] for block in self.settings.blocks]))
+        return np.stack([tokens[:, 0], tokens[:, 1:].mean(1), tokens[:, 1:].max(1)], 1).reshape(1, -1)
+
+
+class WeatherReader:
+    """Linear in the look. A small person is lost at the look's size, so things are also sought in each feature."""
+
+    def __init__(self, folder: ModelFolder, look_size: int) -> None:
+        size = folder.manifest.reader.feature_size
+        shapes: dict[str, tuple[int, ...]] = {"sharpness": (1 + len(FLAGS),)}
+        for name, inputs in {"look": look_size, "cell": size}.items():
+            shapes |= {f"{name}.mean": (inputs,), f"{name}.spread": (inputs,)}
+        layers = {"overall": (sum(OUTPUTS), look_size), "finder.0": (HIDDEN, size), "finder.2": (len(THINGS), HIDDEN)}
+        for name, shape in layers.items():
+            shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+        self.weights = folder.fitting("reader", shapes)
+
+    def read(self, look: np.ndarray, features: np.ndarray) -> Reading:
+        """Of one photo: its look [1, size] and its features [L, D]."""
+        overall = self._linear("overall", self._standardised("look", look))[0].astype(float)
+        weather, flags, strength = np.split(overall, np.cumsum(OUTPUTS)[:-1])
+        hidden = self._linear("finder.0", self._standardised("cell", _layer_norm(features)))
+        found = self._linear("finder.2", hidden * (1 + np.vectorize(math.erf)(hidden / math.sqrt(2))) / 2)  # GELU
+        # One feature that is sure decides.
+        flags[[FLAGS.index(thing) for thing in THINGS]] += np.logaddexp.reduce(found) - math.log(len(features))
+        weather, flags = weather * self.weights["sharpness"][0], flags * self.weights["sharpness"][1:]
+        chances = np.exp([*(weather - np.logaddexp.reduce(weather))[1:], *-np.logaddexp(0, -flags)])
+        return Reading(dict(zip(TAGS, chances.tolist(), strict=True)), 2 + float(strength[weather[1:].argmax()]))
+
+    def _standardised(self, name: str, rows: np.ndarray) -> np.ndarray:
+        return ((rows - self.weights[f"{name}.mean"]) / self.weights[f"{name}.spread"]).clip(-5, 5)
+
+    def _linear(self, name: str, rows: np.ndarray) -> np.ndarray:
+        return np.einsum("ni,oi->no", rows, self.weights[f"{name}.weight"]) + self.weights[f"{name}.bias"]
+
+
+def _layer_norm(rows: np.ndarray) -> np.ndarray:
+    return (rows - rows.mean(-1, keepdims=True)) / np.sqrt(rows.var(-1, keepdims=True) + 1e-5)

@@ -1,0 +1,94 @@
+"""The ONNX engine's int8 layer against float32, and its cache of prepared graphs."""
+
+import os
+import time
+
+import numpy as np
+import pytest
+from huggingface_hub import constants
+
+from raincap.engines import runtime
+from raincap.engines.graph import writing
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    return runtime.cache_folder()
+
+
+def made(seed, inputs=192, outputs=80):
+    rng = np.random.default_rng(seed)
+    return (rng.standard_normal(shape, np.float32) for shape in ((35, inputs), (outputs, inputs), outputs))
+
+
+def layer(weight, bias=None, writes=None, name="layer"):
+    def write(path):
+        with writing(path, int8=True) as graph:
+            graph.output(graph.linear(graph.input("rows", ["count", weight.shape[1]]), (weight, bias)))
+        (writes if writes is not None else []).append(path)
+
+    session = runtime.prepared(name, write, 1)
+    return lambda rows: session(rows)[0]
+
+
+def error(found, expected):
+    return (np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)).max()
+
+
+@pytest.mark.parametrize(("width", "outputs"), [(7, 80), (48, 80), (192, 1500)])
+def test_the_product_is_near_that_of_float32(width, outputs):
+    rows, weight, bias = made(width, width, outputs)
+    assert error(layer(weight, bias)(rows), rows @ weight.T + bias) < 0.03
+
+
+def test_one_huge_channel_does_not_drown_the_rest():
+    rows, weight, _ = made(0)
+    rows[:, 3], weight[:, 3] = 100, 0  # Rounded as it stands, the rest would be wrong by a quarter.
+    assert error(layer(weight)(rows), rows @ weight.T) < 0.16
+
+
+def test_the_largest_values_do_not_overflow():
+    """Once rotated, every weight and input of these is at the end of its range, where 16-bit sums would saturate."""
+    weight = np.zeros((8, 192), np.float32)
+    weight[np.arange(8)[:, None], np.arange(8)[:, None] + np.arange(0, 192, 32)] = 1
+    rows = np.concatenate([weight, -weight])
+    assert error(layer(weight)(rows), rows @ weight.T) < 0.01
+
+
+def test_a_row_gets_the_same_bits_whatever_is_beside_it():
+    rows, weight, bias = made(1, 576)
+    rows[0], rows[7:14] = 0, 1e4 * rows[7:14]
+    product = layer(weight, bias)
+    alone = np.concatenate([product(row[None]) for row in rows])
+    assert np.array_equal(product(rows), alone)
+    np.testing.assert_allclose(alone[0], bias)
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".data"])
+@pytest.mark.parametrize("damage", [lambda file: file.unlink(), lambda file: file.write_bytes(file.read_bytes()[:99])])
+def test_a_graph_is_made_once_and_again_if_it_is_damaged(cache, suffix, damage):
+    (rows, weight, _), writes = made(0), []
+    first = layer(weight, None, writes)(rows)
+    assert np.array_equal(layer(weight, None, writes)(rows), first) and len(writes) == 1
+    damage(writes[0].with_suffix(suffix))
+    assert np.array_equal(layer(weight, None, writes)(rows), first) and len(writes) == 2
+    assert sorted(file.suffix for file in cache.iterdir()) == [".data", ".onnx"]
+
+
+def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path, caplog):
+    (tmp_path / "assets").write_text("not a folder")
+    rows, weight, _ = made(0)
+    assert error(layer(weight)(rows), rows @ weight.T) < 0.03
+    assert "each start is slower" in caplog.text
+
+
+def test_only_graphs_unused_for_a_month_are_deleted(cache):
+    (_, weight, _), writes = made(0), []
+    for name in ("old", "used"):
+        layer(weight, None, writes, name)
+    for file in cache.iterdir():
+        os.utime(file, (time.time() - 31 * 24 * 3600,) * 2)
+    for name in ("used", "new"):
+        layer(weight, None, writes, name)
+    assert set(cache.iterdir()) == {path.with_suffix(end) for path in writes[1:] for end in (".onnx", ".data")}
