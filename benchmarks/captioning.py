@@ -1,12 +1,11 @@
-"""Speed, memory and CIDEr of raincap, stock transformers and llama.cpp on the same photos, on the CPU.
+"""Speed, memory and CIDEr of raincap, an earlier release and stock transformers on the same photos, on the CPU.
 
     python benchmarks/captioning.py captions_val.json --photos 16
-    python benchmarks/captioning.py FOLDER --speeds balanced --against none --large 0 --many 100,1000
+    python benchmarks/captioning.py FOLDER --weather none --speeds balanced --against none --release OLD/src
 
-Each contender runs in a process of its own. The photos get rain first, and are read from files. Stock
-transformers (float32) and llama.cpp run the pretrained backbone greedily, one photo at a time, with raincap's
-prompt and the answer begun as "A". llama.cpp needs `llama-server`, and `pip install gguf` to convert the model.
-Prints Markdown.
+Each contender runs in a process of its own, and its start is a second one: ONNX Runtime's graphs are prepared first.
+The photos get rain first, and are read from files. Stock transformers (float32) runs the pretrained backbone greedily,
+one photo at a time, with raincap's prompt and the answer begun as "A". Prints Markdown.
 """
 
 import argparse
@@ -19,19 +18,17 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import captioning_contenders as contenders
-import captioning_llama as llama
 import captioning_report as report
 from captioning_contenders import Job, Result
 
 from raincap.choices import SPEEDS
 from raincap.errors import RaincapError, UsageError
 
-RIVALS = ("one-tile", "default", "llama.cpp")
+RIVALS = ("one-tile", "default", "torch")
 
 
 def parse() -> argparse.Namespace:
@@ -64,14 +61,12 @@ def parse() -> argparse.Namespace:
     add("--speeds", type=some_of(*SPEEDS), default=SPEEDS, help=f"{','.join(SPEEDS)} or none (all)")
     add("--against", type=some_of(*RIVALS), default=RIVALS, help=f"{','.join(RIVALS)} or none (all)")
     add("--default-photos", type=count, default=1, help="photos for the stock default, which is slow (1)")
-    add("--llama-photos", type=count, help="photos for llama.cpp (as --photos)")
-    add("--llama-server", default="llama-server", help="the program (looked for on PATH)")
-    add("--llama-types", type=some_of(*llama.TYPES), default=["q8_0"], help=f"{','.join(llama.TYPES)} (q8_0)")
+    add("--release", type=Path, help="the `src` folder of an earlier release, to run at its defaults")
     add("--large", type=int, default=3, help="timings of a 24-megapixel JPEG and a small one; 0 skips them (3)")
     add("--large-speed", choices=SPEEDS, default="balanced", help="(balanced)")
     add("--many", type=counts, default=[], help="counts at which to read time and memory, such as 100,1000")
     add("--many-speed", choices=SPEEDS, default="balanced", help="(balanced)")
-    add("--keep", type=Path, help="a folder that keeps the rainy photos, the captions and the GGUF files")
+    add("--keep", type=Path, help="a folder that keeps the rainy photos and the captions")
     return parser.parse_args()
 
 
@@ -109,44 +104,34 @@ def prepare(options: argparse.Namespace, work: Path) -> tuple[Job, list[tuple[st
     return job, references
 
 
-def race(options: argparse.Namespace, job: Job, work: Path) -> tuple[dict[str, Result], list[str]]:
-    """Each contender's result, and why any is missing."""
+def race(options: argparse.Namespace, job: Job) -> dict[str, Result]:
+    """Each contender's result. The others are given as ratios to the first."""
     entries: dict[str, tuple[Any, ...]] = {}
-    notes = []
+    if options.release:
+        entries["the earlier release"] = contenders.run_release, job, options.release
     if "one-tile" in options.against:
-        entries[report.BASELINE] = contenders.run_stock, job, False
+        entries["stock, one tile"] = contenders.run_stock, job, False
     if "default" in options.against:
         entries["stock, default"] = contenders.run_stock, job.first(options.default_photos), True
-    if "llama.cpp" in options.against:
-        if not (server := shutil.which(options.llama_server)):
-            notes.append(f"llama.cpp was not run: there is no program '{options.llama_server}'. See --llama-server.")
-        else:
-            for kind in options.llama_types:
-                files = llama.files(job.backbone, work, kind)
-                if not all(file.exists() for file in files):
-                    if not find_spec("gguf"):
-                        notes.append(f"llama.cpp {kind} was not run: converting the model needs `pip install gguf`.")
-                        continue
-                    apart(llama.convert, job.backbone, files, kind)
-                entries[f"llama.cpp {kind}, one tile"] = llama.run, job.first(options.llama_photos), server, files
-    entries |= {f"raincap {speed}": (contenders.run_raincap, job, speed) for speed in options.speeds}
+    if "torch" in options.against:
+        entries["raincap balanced, torch"] = contenders.run_raincap, job, {"engine": "torch"}
+    for speed in options.speeds:
+        apart(contenders.run_once, job, speed)
+        entries[f"raincap {speed}"] = contenders.run_raincap, job, {"speed": speed}
     results = {}
     for name, entry in entries.items():
         print(f"running {name}", file=sys.stderr)
-        try:
-            results[name] = apart(*entry, time.time())
-        except RaincapError as error:
-            notes.append(f"{name} failed: {error}")
-    return results, notes
+        results[name] = apart(*entry, time.time())
+    return results
 
 
 def run(options: argparse.Namespace, work: Path) -> None:
     os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(options.threads)))
     job, references = prepare(options, work)
     report.heading(job, options.weather)
-    results, notes = race(options, job, work)
+    results = race(options, job)
     (work / "captions.json").write_text(json.dumps({name: each.captions for name, each in results.items()}, indent=1))
-    report.comparison(results, references, notes)
+    report.comparison(results, references)
     report.stages(results)
     if options.large > 0:
         pair = contenders.small_and_large(job.photos[0], work)

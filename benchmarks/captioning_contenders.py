@@ -5,11 +5,14 @@ import resource
 import statistics
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 OPENING = "A"
+STAGES = {"restore": "restorer", "gate": "gate", "dino_states": "reader", "encode": "encoder", "describe": "decoder"}
 
 
 @dataclass(frozen=True)
@@ -36,18 +39,14 @@ class Result:
     delay: float  # seconds for one photo, with the model loaded
     startup: float  # seconds from starting the process to its first caption
     memory: float  # GB at the peak
-    stages: dict[str, tuple[float, float]] = field(default_factory=dict)  # seconds and operations a photo
-    matrix_speed: float = 0.0  # float32 operations a second
-    note: str = ""
+    stages: dict[str, float] = field(default_factory=dict)  # seconds a photo
 
 
-def peak_gigabytes(process: int | None = None) -> float:
-    """Of this process, or of its one child. Linux's ru_maxrss would count the parent's memory too."""
-    status = Path(f"/proc/{process or 'self'}/status")
-    if status.exists():
+def peak_gigabytes() -> float:
+    """Linux's ru_maxrss would count the parent's memory too."""
+    if (status := Path("/proc/self/status")).exists():
         return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e9
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN if process else resource.RUSAGE_SELF).ru_maxrss
-    return peak * (1 if sys.platform == "darwin" else 1024) / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
 def timed(caption: Callable[[Path], object], photo: Path) -> tuple[float, str]:
@@ -90,23 +89,44 @@ def run_stock(job: Job, tiled: bool, started: float) -> Result:
     return one_by_one(caption, job, started, warm_up=not tiled)  # Beside 13 tiles, warming up is nothing.
 
 
-def run_raincap(job: Job, speed: str, started: float) -> Result:
+def run_once(job: Job, speed: str) -> None:
     import raincap
 
-    captioner = raincap.load(job.model, device="cpu", speed=speed)
+    raincap.load(job.model, device="cpu", speed=speed).caption(job.photos[0])
+
+
+def run_release(job: Job, source: Path, started: float) -> Result:
+    for name in [name for name in sys.modules if name.partition(".")[0] == "raincap"]:
+        del sys.modules[name]
+    sys.path.insert(0, str(source))
+    import raincap
+
+    if not Path(raincap.__file__).resolve().is_relative_to(source.resolve()):
+        raise FileNotFoundError(f"{source} has no raincap in it")
+    return run_raincap(job, {}, started)
+
+
+def run_raincap(job: Job, options: dict[str, str], started: float) -> Result:
+    import raincap
+
+    captioner = raincap.load(job.model, device="cpu", **options)
     captioner.caption(job.photos[0])
     startup = time.time() - started
     delay = statistics.median(timed(captioner.caption, photo)[0] for photo in job.photos[: job.single])
 
-    from captioning_stages import matrix_speed, metered
+    stages: Counter[str] = Counter()
 
-    with metered() as totals:
-        begun = time.perf_counter()
-        captions = [caption.text for caption in captioner.caption(job.photos)]
-        seconds = time.perf_counter() - begun
-    count = len(job.photos)
-    stages = {name: (total.seconds / count, total.operations / count) for name, total in totals.items()}
-    return Result(captions, seconds / count, delay, startup, peak_gigabytes(), stages, matrix_speed())
+    def timing(stage: str, work: Callable[..., object], *arguments: object) -> object:
+        begun, result = time.perf_counter(), work(*arguments)
+        stages[stage] += (time.perf_counter() - begun) / len(job.photos)
+        return result
+
+    for name, stage in STAGES.items() if hasattr(captioner, "engine") else ():
+        setattr(captioner.engine, name, partial(timing, stage, getattr(captioner.engine, name)))
+    begun = time.perf_counter()
+    captions = [caption.text for caption in captioner.caption(job.photos)]
+    seconds = (time.perf_counter() - begun) / len(job.photos)
+    return Result(captions, seconds, delay, startup, peak_gigabytes(), dict(stages))
 
 
 def small_and_large(photo: Path, folder: Path) -> list[Path]:

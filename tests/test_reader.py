@@ -53,7 +53,7 @@ def train(tmp_path_factory, tiny_model, tiny_smolvlm, tiny_dino, photos):
         learning_rate = 0.02
         decay = 0.5
         questions = 1.0
-        mix = [{{}}, {{ photos = 2, weather = "storm" }}]
+        mix = [{{}}, {{ side = 40 }}, {{ side = 20 }}, {{ photos = 2, weather = "storm" }}]
         """)
     return lambda stage, output, *more: run_in_process(
         "train", stage, recipe, "--captions", photos, "--output", output, *more
