@@ -121,7 +121,7 @@ def test_a_stop_between_the_file_and_its_log_loses_nothing(run, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "saved", [lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n"), bytes.rstrip], ids=["windows", "no-end"]
+    "saved", [lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n\r\n"), bytes.rstrip], ids=["windows", "no-end"]
 )
 def test_a_journal_that_an_editor_saved_still_counts(run, saved):
     assert run("caption in --output out.csv")[0] == 0

@@ -68,7 +68,7 @@ class Journal:
     def read(self) -> Iterator[Any]:
         """Raises ValueError on reaching a damaged line, unless that is the last and has no end."""
         *lines, last = self.path.read_bytes().split(b"\n")
-        yield from map(json.loads, lines)
+        yield from (json.loads(line) for line in lines if line.strip())
         with suppress(ValueError):
             yield json.loads(last)
 
