@@ -16,17 +16,17 @@ import torch
 from conftest import run_in_process
 from huggingface_hub import constants
 from PIL import Image
+
+import raincap
+from raincap import caption_job
 from raincap.adaptation.report import Report
+from raincap.datasets.captions import read_captions
+from raincap.datasets.rainy_format import read_layer, read_manifest
+from raincap.datasets.stored_pairs import open_pairs
 from raincap.evaluation.results import Comparison
 from raincap.models.folder import ModelFolder
 from raincap.training.checkpoint import read_state
 from raincap.training.recipe import read_recipe
-
-import raincap
-from raincap import caption_job
-from raincap.datasets.captions import read_captions
-from raincap.datasets.rainy_format import read_layer, read_manifest
-from raincap.datasets.stored_pairs import open_pairs
 
 onnxruntime.disable_telemetry_events()
 ARCHIVE = Path(__file__).parent / "release" / "0.1.0" / "files.tar.xz"

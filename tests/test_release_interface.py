@@ -93,7 +93,6 @@ def test_every_route_answers():
 
 def test_the_programs_in_the_released_docs_run(tiny_model, tmp_path):
     from raincap.evaluation.metrics import Scorer, compare
-
     from raincap.media.images import load_image, to_float
     from raincap.video import VideoError, caption_video
     from raincap.weather.streaks import NoiseStreaks
