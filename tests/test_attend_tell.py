@@ -3,8 +3,7 @@ import torch
 
 from raincap.model.settings import AttendTellSettings
 from raincap.networks.attend_tell import AttendTell
-from raincap.networks.attention_decoder import AttentionDecoder, context_vector, coverage_penalty
-from raincap.networks.beam_search import beam_search
+from raincap.networks.attention_decoder import AttentionDecoder, beam_search, context_vector, coverage_penalty
 from raincap.networks.vocabulary import END, PAD, START, UNKNOWN, Vocabulary
 
 SMALL = {"kind": "attend-tell", "embedding": 8, "attention": 8, "hidden": 12}

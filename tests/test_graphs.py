@@ -28,7 +28,7 @@ def layer(weight, bias=None, writes=None, name="layer"):
             graph.output(graph.linear(graph.input("rows", ["count", weight.shape[1]]), (weight, bias)))
         (writes if writes is not None else []).append(path)
 
-    session = runtime.prepared(name, write, 1)
+    session = runtime.prepared(name, write, lambda path: runtime.Session(path, 1))
     return lambda rows: session(rows)[0]
 
 

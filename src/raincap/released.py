@@ -37,6 +37,7 @@ MOVED: dict[str, tuple[str, ...]] = {
     "video.subtitles": ("outputs.writers",),
     "models": ("networks",),
     "models.attention": ("networks.smolvlm.language",),
+    "models.beam_search": ("networks.attention_decoder",),
     "models.encoders": ("model.methods", "networks.backbone", "engines.torch"),
     "models.merging": ("model.merging",),
     "models.pixels": ("model.pixels", "networks.pixels"),

@@ -16,7 +16,7 @@ from raincap.storage import atomic_path
 Value = str  # the name of an array in the graph
 
 _OPSETS, _IR_VERSION = {"": 20, "com.microsoft": 1}, 9
-_MICROSOFT = ("MatMulIntegerToFloat", "MultiHeadAttention")
+_MICROSOFT = ("FusedMatMul", "MatMulIntegerToFloat", "MultiHeadAttention", "QuickGelu")
 _PAGE = 4096  # bytes. Larger arrays go to the file of weights, each at the start of a page.
 _BLOCK = 32  # Inputs are rotated in blocks of this many channels.
 _WEIGHT_LEVELS = 63  # Seven bits: AVX2 adds pairs of products in 16 bits, which eight would overflow.

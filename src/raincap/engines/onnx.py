@@ -161,7 +161,9 @@ class OnnxEngine(Engine):
             with graph.writing(path, int8=int8) as blank:
                 getattr(transformers, network)(blank, *arguments)
 
-        return prepared((network, identity, int8), write, self.threads)
+        return prepared(
+            (network, identity, int8), write, partial(Session, threads=self.threads, fuse=network != "language")
+        )
 
     def _once(self, key: object, load: Callable[[], Session]) -> Session:
         with self._loading:

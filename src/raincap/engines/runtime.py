@@ -34,13 +34,17 @@ def count_threads() -> int:
 class Session:
     """Takes its graph's inputs in order, and gives its outputs in order."""
 
-    def __init__(self, graph: Path, threads: int, weights: Mapping[str, np.ndarray] | None = None) -> None:
-        """`weights` fill a graph that holds none."""
+    def __init__(
+        self, graph: Path, threads: int, weights: Mapping[str, np.ndarray] | None = None, *, fuse: bool = True
+    ) -> None:
+        """`weights` fill a graph that holds none. Looking for operators to `fuse` takes time in a long graph."""
         _share_working_memory()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level, options.enable_mem_pattern = threads, 4, False
         options.add_session_config_entry("session.use_env_allocators", "1")
         options.add_session_config_entry("session.force_spinning_stop", "1")  # An idle session uses no CPU.
+        if not fuse:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         if weights:
             options.add_external_initializers(
                 list(weights), [onnxruntime.OrtValue.ortvalue_from_numpy(each) for each in weights.values()]
@@ -57,11 +61,11 @@ def cache_folder() -> Path:
     return Path(constants.HF_ASSETS_CACHE, "raincap", f"graphs-v{_FORMAT_VERSION}")
 
 
-def prepared(identity: object, write: Callable[[Path], None], threads: int) -> Session:
+def prepared(identity: object, write: Callable[[Path], None], load: Callable[[Path], Session]) -> Session:
     """The session of the graph that `write` makes, which is made only once for each `identity`."""
     graph = cache_folder() / f"{hashlib.sha256(ascii((identity, _code())).encode()).hexdigest()[:32]}.onnx"
     with suppress(Exception):  # It is absent or damaged. ONNX Runtime's errors have no narrower base.
-        session = Session(graph, threads)
+        session = load(graph)
         with suppress(OSError):
             graph.touch()
         return session
@@ -72,8 +76,8 @@ def prepared(identity: object, write: Callable[[Path], None], threads: int) -> S
         _log.warning("cannot keep a prepared model in %s (%s), so each start is slower", graph.parent, error.strerror)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             write(graph := Path(scratch, graph.name))
-            return Session(graph, threads)
-    return Session(graph, threads)
+            return load(graph)
+    return load(graph)
 
 
 def _forget_unused() -> None:

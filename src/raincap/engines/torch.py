@@ -17,9 +17,8 @@ from raincap.model.engine import EncoderName, Engine, Layers, RestorerName, Side
 from raincap.model.folder import ModelFolder, StageName, fingerprint
 from raincap.model.methods import Method, Prepared
 from raincap.model.sentences import Request, Sentence
-from raincap.networks import filters
 from raincap.networks.backbone import Backbone, MatchedEncoder, load_backbone
-from raincap.networks.finishing import gently
+from raincap.networks.filters import gently, normalise_contrast
 from raincap.networks.gate import Gate
 from raincap.networks.pixels import enlarge, pooling_device
 from raincap.networks.reader import Dino
@@ -78,7 +77,7 @@ class TorchEngine(Engine):
         return gently(*self._to_pool(rainy, layers.transmission, layers.streaks)).cpu().numpy()
 
     def normalise_contrast(self, rainy: np.ndarray) -> np.ndarray:
-        return filters.normalise_contrast(*self._to_pool(rainy)).cpu().numpy()
+        return normalise_contrast(*self._to_pool(rainy)).cpu().numpy()
 
     def enlarge(self, photo: np.ndarray, side: int) -> np.ndarray:
         return enlarge(torch.from_numpy(photo), side).numpy()

@@ -112,12 +112,12 @@ def language(g: Graph, model: SmolVLMFiles, style: Weights) -> None:
             for name, new in {"keys": turn(key), "values": value}.items()
         )
         known += [keys, values]
-        scores = g.MatMul(g.Reshape(turn(query), as_groups), g.Transpose(keys, perm=[0, 1, 3, 2]))
-        attended = g.MatMul(g.Softmax(g.Add(g.Mul(scores, np.float32(size**-0.5)), mask)), values)
+        scores = g.FusedMatMul(g.Reshape(turn(query), as_groups), keys, transB=1, alpha=size**-0.5)
+        attended = g.MatMul(g.Softmax(g.Add(scores, mask)), values)
         attended = g.Reshape(g.Transpose(g.Reshape(attended, as_queries), perm=[0, 2, 1, 3]), [-1, heads * size])
         hidden = g.Add(hidden, linear(attended, block, "out"))
         gate, up = g.Split(linear(norm(hidden, gains[1]), block, "mlp_up"), axis=1, num_outputs=2, outputs=2)
-        hidden = g.Add(hidden, linear(g.Mul(g.Mul(gate, g.Sigmoid(gate)), up), block, "mlp_down"))
+        hidden = g.Add(hidden, linear(g.Mul(g.QuickGelu(gate, alpha=1.0), up), block, "mlp_down"))  # SiLU
     last = g.Reshape(g.Gather(g.Reshape(hidden, g.Shape(inputs)), wanted, axis=1), [-1, width])
     normed = norm(last, model.checkpoint[f"{smolvlm.TEXT}.norm.weight"])
     g.output(g.linear(normed, model.checkpoint.linear(model.head)), *known)

@@ -13,9 +13,8 @@ from raincap.choices import Speed
 from raincap.errors import DataError
 from raincap.model.folder import ModelFolder, fingerprint
 from raincap.model.settings import AttendTellSettings
-from raincap.networks.attention_decoder import AttentionDecoder
+from raincap.networks.attention_decoder import AttentionDecoder, beam_search
 from raincap.networks.backbone import Backbone, View
-from raincap.networks.beam_search import beam_search
 from raincap.networks.pixels import pooling_device
 from raincap.networks.vocabulary import START, Vocabulary
 

@@ -7,11 +7,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from raincap.model.settings import RestorerSettings
-from raincap.networks.filters import gaussian, resize, split_layers
+from raincap.networks.filters import GRID, gaussian, resize, split_layers
 from raincap.networks.unets import Pix2PixUNet, ResidualUNet
 from raincap.weather.equation import invert, unveil
 
-GRID = (64, 64)  # A and T are smooth, so the cascade estimates them at this size whatever the photo's.
 _LEAST_LOG_T = -5.0  # Below this T, the whole scene is less than two grey levels of an 8-bit photo.
 
 
