@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 import pytest
 
-from raincap.media.filters import blur, dilate, enlarge, shrink
+from raincap.media.filters import bicubic, blur, dilate, enlarge, shrink
 
 
 @pytest.fixture(params=range(12))
@@ -34,6 +34,12 @@ def test_an_image_smaller_than_the_size_asked_for_grows(rng):
 def test_enlarging_is_bilinear(rng):
     plane, size = rng.random(rng.integers(1, 40, 2), np.float32), tuple(rng.integers(40, 200, 2).tolist())
     np.testing.assert_allclose(enlarge(plane, size), cv2.resize(plane, size), atol=1e-5, strict=True)
+
+
+def test_bicubic_resizing_up_or_down(rng):
+    plane, size = rng.random(rng.integers(1, 60, 2), np.float32), tuple(rng.integers(1, 90, 2).tolist())
+    truth = cv2.resize(plane, size, interpolation=cv2.INTER_CUBIC)
+    np.testing.assert_allclose(bicubic(plane, size), truth, atol=1e-5, strict=True)
 
 
 def test_the_blur_is_gaussian_even_where_it_is_wider_than_the_image(rng):

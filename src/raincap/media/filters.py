@@ -18,6 +18,17 @@ def enlarge(plane: Map, size: tuple[int, int]) -> Map:
     return np.asarray(Image.fromarray(plane).resize(size, Image.Resampling.BILINEAR))
 
 
+def bicubic(plane: Map, size: tuple[int, int]) -> Map:
+    """A plane [H, W] at another (width, height), as PyTorch's bicubic interpolation gives it. Pillow's differs."""
+    for count in reversed(size):
+        centres = (np.arange(count)[:, None] + 0.5) * len(plane) / count - 0.5
+        rows = np.floor(centres).astype(int) + np.arange(-1, 3)
+        gap = np.abs(rows - centres).astype(np.float32)
+        weights = np.where(gap <= 1, (1.25 * gap - 2.25) * gap**2 + 1, -0.75 * (gap - 1) * (gap - 2) ** 2)
+        plane = np.einsum("nk,nkw->nw", weights, plane.take(rows, axis=0, mode="clip")).T.copy()
+    return plane
+
+
 def shrink(image: NDArray[Any], size: tuple[int, int]) -> Map:
     """Each pixel of the new (width, height) is the mean of the area that it covers."""
     for count in reversed(size):
