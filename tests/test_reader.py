@@ -52,6 +52,7 @@ def train(tmp_path_factory, tiny_model, tiny_smolvlm, tiny_dino, photos):
         batch = 2
         learning_rate = 0.02
         decay = 0.5
+        clip = 1.0
         questions = 1.0
         mix = [{{}}, {{ side = 40 }}, {{ side = 20 }}, {{ photos = 2, weather = "storm" }}]
         """)
