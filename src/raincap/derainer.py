@@ -6,12 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import cv2
 import numpy as np
 from PIL import Image
 
 from raincap.engines import in_torch, open_engine
 from raincap.errors import UsageError
+from raincap.media.filters import enlarge
 from raincap.media.images import ImageSource, from_float, load_image
 from raincap.model.engine import Engine, Layers
 from raincap.model.folder import ModelFolder
@@ -99,15 +99,11 @@ def _gain_of_detail(transmission: np.ndarray) -> np.ndarray:
 
 def _at_full_size(photo: Image.Image, rainy: np.ndarray, result: np.ndarray, gain: np.ndarray) -> Image.Image:
     """The small result, enlarged, plus the detail that shrinking lost times `gain`. A channel at a time, for memory."""
-
-    def enlarged(small: np.ndarray) -> np.ndarray:
-        return cv2.resize(np.ascontiguousarray(small), photo.size, interpolation=cv2.INTER_LINEAR)
-
-    full_gain, bands = enlarged(gain[0, 0]), []
+    full_gain, bands = enlarge(gain[0, 0], photo.size), []
     for band, seen, restored in zip("RGB", rainy[0], result[0], strict=True):
         plane = np.asarray(photo.getchannel(band)) / np.float32(255)
-        plane -= enlarged(seen)
+        plane -= enlarge(seen, photo.size)
         plane *= full_gain
-        plane += enlarged(restored)
+        plane += enlarge(restored, photo.size)
         bands.append(from_float(plane))
     return Image.merge("RGB", bands)

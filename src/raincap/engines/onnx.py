@@ -11,12 +11,12 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import cast
 
-import cv2
 import numpy as np
 
 from raincap import hub
 from raincap.choices import Speed
 from raincap.engines.runtime import Session, count_threads, prepared
+from raincap.media.filters import bicubic
 from raincap.model import smolvlm
 from raincap.model.decoding import Decoder, OnText
 from raincap.model.engine import EncoderName, Engine, Layers, RestorerName, Sides
@@ -68,8 +68,7 @@ class OnnxEngine(Engine):
         return self._packaged("contrast")(rainy)[0]
 
     def enlarge(self, photo: np.ndarray, side: int) -> np.ndarray:
-        planes = [cv2.resize(plane, (side, side), interpolation=cv2.INTER_CUBIC) for plane in photo[0]]
-        return np.stack(planes)[None].clip(0, 1)
+        return np.stack([bicubic(plane, (side, side)) for plane in photo[0]])[None].clip(0, 1)
 
     @property
     def sides(self) -> Sides:
