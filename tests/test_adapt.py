@@ -19,10 +19,11 @@ from raincap.networks.pixels import to_tensor
 from raincap.networks.pretrained.backbone import Pretrained
 from raincap.networks.restorer import Restorer, build_restorer
 from raincap.research.adaptation import job
-from raincap.research.adaptation.pacing import choose_schedule
+from raincap.research.adaptation.job import choose_schedule
 from raincap.research.adaptation.real_weather import RealWeather, WithRealWeather
-from raincap.research.training import loop
-from raincap.research.training.matching import MatchStage
+from raincap.research.training import driver
+from raincap.research.training.driver import RunOptions, run
+from raincap.research.training.pair_stages import MatchStage
 from raincap.research.training.recipe import RestorationWeights
 from raincap.weather.presets import find_preset
 
@@ -115,12 +116,12 @@ def test_a_stopped_run_resumes_to_the_same_weights_and_never_trains_on_held_out_
         return example(self, index, validation, rng)
 
     def stopping(stage, state, checkpoint, seed, options, accelerator):
-        loop.run(stage, state, checkpoint, seed, loop.RunOptions(minutes=0), accelerator)
+        run(stage, state, checkpoint, seed, RunOptions(minutes=0), accelerator)
         raise KeyboardInterrupt
 
     monkeypatch.setattr(MatchStage, "example", noting)
     with monkeypatch.context() as patch:
-        patch.setattr(job, "run", stopping)
+        patch.setattr(driver, "run", stopping)
         assert adapt(git, photos, tmp_path, "--steps", 12) == 130
     assert not (tmp_path / "raincap.json").exists()
     assert adapt(git, photos, tmp_path, "--steps", 12, "--seed", 1) == 1
@@ -133,7 +134,7 @@ def test_a_stopped_run_resumes_to_the_same_weights_and_never_trains_on_held_out_
 
 def test_the_budget_holds_and_the_rate_runs_down_though_the_machine_slows(git, photos, tmp_path, monkeypatch):
     """On a clock that only the encoder moves: a second a call, and two once the first minute is over."""
-    now, factors, encode, descend = [0.0], [], Pretrained.encode, loop._descend
+    now, factors, encode, descend = [0.0], [], Pretrained.encode, driver.descend
 
     def slow(*arguments):
         now[0] += 1 if now[0] < 60 else 2
@@ -141,7 +142,7 @@ def test_the_budget_holds_and_the_rate_runs_down_though_the_machine_slows(git, p
 
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
     monkeypatch.setattr(Pretrained, "encode", slow)
-    monkeypatch.setattr(loop, "_descend", lambda each, factor: (factors.append(factor), descend(each, factor)))
+    monkeypatch.setattr(driver, "descend", lambda each, factor: (factors.append(factor), descend(each, factor)))
     assert adapt(git, photos, tmp_path, "--minutes", 2, "--held-out", 1) == 0
     assert 105 <= now[0] <= 128  # The report was planned at the first pace: 7 calls, each a second longer.
     assert report_of(tmp_path)["steps"] == len(factors)
@@ -150,12 +151,12 @@ def test_the_budget_holds_and_the_rate_runs_down_though_the_machine_slows(git, p
 
 def test_harmful_training_is_not_saved_and_the_report_says_so(adapted, photos, tmp_path, monkeypatch, capsys):
     def harmful(stage, *arguments):
-        loop.run(stage, *arguments)
+        run(stage, *arguments)
         # To a random encoder a ruined photo is no further off than a rainy one, so the harm is done to the features.
         encode = stage.backbone.encode
         stage.backbone.encode = lambda images, source: encode(images, source) + 5 * (source is stage.trained.source)
 
-    monkeypatch.setattr(job, "run", harmful)
+    monkeypatch.setattr(driver, "run", harmful)
     assert adapt(adapted, photos, tmp_path, "--steps", 1) == 0
     assert "Training did not help" in capsys.readouterr().out
     report = report_of(tmp_path)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from raincap.errors import ImageError
-from raincap.research.training.batches import TrainingBatches
+from raincap.research.training.stage import TrainingBatches
 
 
 def test_workers_give_the_same_batches_from_a_stage_that_cannot_be_copied_to_a_process():

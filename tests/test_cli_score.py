@@ -1,6 +1,8 @@
 """`raincap score`, on results as `raincap caption` writes them."""
 
 import json
+import re
+import subprocess
 import sys
 import tomllib
 from pathlib import Path
@@ -195,3 +197,16 @@ def test_the_command_and_the_citation_give_the_projects_version(run):
     version = tomllib.loads((root / "pyproject.toml").read_text())["project"]["version"]
     assert run("--version") == (0, f"raincap {version}\n", "")
     assert f"\nversion: {version}\n" in (root / "CITATION.cff").read_text()
+
+
+def test_scoring_and_adding_rain_import_no_torch(tmp_path):
+    (tmp_path / "captions.csv").write_text("image,caption\na.jpg,A dog runs.\n")
+    script = """
+import sys
+sys.modules["torch"] = sys.modules["transformers"] = None
+import PIL.Image, raincap.cli
+assert raincap.add_rain(PIL.Image.new("RGB", (8, 8))).getbbox()
+raincap.cli.main()
+"""
+    command = [sys.executable, "-c", script, "score", "captions.csv", "--references", "captions.csv", "--meteor=none"]
+    assert re.search(r"ROUGE_L +1.0000", subprocess.check_output(command, cwd=tmp_path, text=True, timeout=60))

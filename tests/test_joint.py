@@ -10,6 +10,7 @@ from scipy.spatial import distance
 import raincap
 from raincap.model.folder import ModelFolder
 from raincap.networks.adapters import LowRank, adapt_in_place
+from raincap.research.adaptation.job import choose_schedule
 from raincap.research.training.losses import agreement_loss, direction_loss
 
 JOINT = "{steps = 30, batch = 2, learning_rate = 0.02, sizes = [32, 64], keep = [0.5, 1], validation_photos = 2}"
@@ -113,8 +114,6 @@ def test_the_model_that_it_starts_from_is_never_its_output(train, tiny_model, ca
 
 
 def test_a_model_that_merges_tokens_is_adapted_on_whole_photos(joint, scenes, tmp_path):
-    from raincap.research.adaptation.pacing import choose_schedule
-
     schedule = choose_schedule(raincap.load(joint).backbone, torch.device("cpu"), trained_before=True)
     assert (schedule.window, schedule.depths, schedule.keep) == (None, (0,), 0.5)
     options = ("--images", scenes / "images", "--output", tmp_path / "new", "--steps", 2, "--held-out", 2)

@@ -7,8 +7,8 @@ from conftest import run_in_process
 from fake_model import listing
 
 WORK = {  # The first thing that each command does with its output.
-    "train": "raincap.cli.train._train_on_captions",
-    "reproduce": "raincap.research.training.runs.train_all",
+    "train": "raincap.research.training.trainers.train_stage",
+    "reproduce": "raincap.research.training.trainers.train_all",
     "adapt": "raincap.research.adaptation.job.adapt",
     "export": "raincap.research.exporting.bundle.export_model",
 }
@@ -56,7 +56,7 @@ def test_a_second_run(command, first, second, refused, tmp_path, monkeypatch, ca
 
 
 def test_two_stages_that_overlap_both_end_in_the_model(command, tiny_model, tmp_path, monkeypatch):
-    from raincap.cli.training_options import _Display
+    from raincap.cli.training_run import _Display
     from raincap.model.folder import ModelFolder
 
     model = shutil.copytree(tiny_model, tmp_path / "run" / "model")

@@ -145,7 +145,8 @@ def test_a_paused_run_ends_with_the_same_weights(train, trained, tmp_path):
 
 def test_a_joint_round_learns_from_photos_as_they_came_and_keeps_the_reader(train, trained, tmp_path):
     joint = f"{{steps = 2, batch = 2, sizes = [32], start_from = '{trained}', mix = [{{photos = 2}}]}}"
-    assert train("joint", tmp_path, "--set", f"train={{joint = {joint}}}") == 0
+    changes = ["--set", f"train={{joint = {joint}}}", "--set", "reader={}"]  # The reader brings its own settings.
+    assert train("joint", tmp_path, *changes, "--minutes", 0) == train("joint", tmp_path, *changes) == 0
     before, after = (raincap.load(model).encoder("matched") for model in (trained, tmp_path))
     assert all(
         torch.equal(a, b) for a, b in zip(before.restorer.parameters(), after.restorer.parameters(), strict=True)

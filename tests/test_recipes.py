@@ -23,13 +23,17 @@ from raincap.research.training.recipe import PACKAGED, RestorationWeights, read_
 )
 def test_a_fault_in_a_recipe_is_named(change, named):
     with pytest.raises(DataError, match=named):
-        read_recipe("default", [change])
+        read_recipe("second", [change])
 
 
 @pytest.mark.parametrize("change", ["seed", "weather.kind=1"])
 def test_a_malformed_change_is_wrong_usage(change):
     with pytest.raises(UsageError, match="--set"):
-        read_recipe("default", [change])
+        read_recipe("second", [change])
+
+
+def test_a_former_name_gives_the_same_recipe():
+    assert read_recipe("default") == read_recipe("second")
 
 
 def test_a_recipe_saved_on_windows_reads_the_same(tmp_path):
@@ -60,7 +64,7 @@ def test_steps_caps_every_stage():
 def test_the_packaged_recipes_are_those_that_made_the_packaged_model():
     manifest = ModelFolder.find("default").manifest
     base = read_recipe("base")
-    second = read_recipe("default", ["train.restorer.start_from=base"])
+    second = read_recipe("second", ["train.restorer.start_from=base"])
     final = read_recipe("final", ["train.joint.start_from=second"])
     real = read_recipe("real")
     for setting in ModelSettings.model_fields:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -17,15 +18,12 @@ from raincap.datasets.pairs import RainedOn
 from raincap.model.folder import ModelFolder
 from raincap.networks.backbone import MatchedEncoder, load_backbone
 from raincap.networks.restorer import build_restorer
-from raincap.research.training.batches import TrainingBatches
 from raincap.research.training.captioning import DecoderStage
 from raincap.research.training.checkpoint import checkpoint_file, read_state
-from raincap.research.training.loop import rate_factor
-from raincap.research.training.matching import MatchStage
-from raincap.research.training.muon import orthogonalise
+from raincap.research.training.optimizers import orthogonalise, rate_factor
+from raincap.research.training.pair_stages import MatchStage, RestorerStage
 from raincap.research.training.recipe import Schedule, read_recipe
-from raincap.research.training.restoring import RestorerStage
-from raincap.research.training.stage import Progress
+from raincap.research.training.stage import Progress, TrainingBatches
 from raincap.weather.presets import paper
 
 
@@ -61,7 +59,7 @@ def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(train, tmp_path):
 def test_matching_paused_by_its_time_budget_is_usable_and_resumes(train, tiny_model, tmp_path, capsys):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     assert run_in_process(*train("match", folder, "--restart", "--minutes", 0)) == 0
-    assert "paused" in capsys.readouterr().err
+    assert re.search("paused.*Leave out --restart", capsys.readouterr().err)
     assert ModelFolder.open(folder).manifest.stages["match"].steps == 1
     assert run_in_process(*train("match", folder, "--workers", 1)) == 0
     same_weights(tiny_model, folder, "match")
@@ -168,6 +166,24 @@ def test_weights_with_no_checkpoint_are_not_overwritten(train, tiny_model, tmp_p
     folder = shutil.copytree(tiny_model, tmp_path / "model", ignore=shutil.ignore_patterns("runs"))
     assert run_in_process(*train("restorer", folder)) == 1
     assert "--restart" in capsys.readouterr().err
+
+
+def test_a_stage_taken_from_the_start_brings_the_settings_that_were_chosen_for_it(train, tiny_model, tmp_path):
+    start = shutil.copytree(tiny_model, tmp_path / "start")
+    manifest = json.loads((start / "raincap.json").read_text())
+    manifest["backbone"]["strength"], manifest["clear_below"] = 0.4, 0.02
+    (start / "raincap.json").write_text(json.dumps(manifest))
+    changes = ["--set", f"start_from='{start}'", "--set", "train={restorer = {steps = 1, batch = 1, size = 32}}"]
+    assert run_in_process(*train("restorer", tmp_path / "new", *changes)) == 0
+    made = ModelFolder.open(tmp_path / "new").manifest
+    assert (made.backbone.strength, made.clear_below, made.stages["restorer"].steps) == (0.4, 0.02, 1)
+    same_weights(start, tmp_path / "new", "match")
+
+
+def test_a_recipe_with_no_stage_is_refused(tiny_recipe, scenes, tmp_path, capsys):
+    options = ["--captions", scenes, "--output", tmp_path, "--set", "train={}"]
+    assert run_in_process("train", "all", tiny_recipe, *options) == 2
+    assert "nothing to train" in capsys.readouterr().err
 
 
 def test_matching_needs_the_restorer_first(train, tmp_path, capsys):

@@ -251,5 +251,5 @@ def test_add_rain_refuses_a_severity_out_of_range(severity):
 @pytest.mark.parametrize("name", PRESETS)
 def test_a_photo_made_in_bands_is_the_photo_made_at_once(name, monkeypatch):
     whole = rain_on(photo(), name, 3)[1].rainy
-    monkeypatch.setattr("raincap.weather.fields._BAND", 7 * photo().width)
+    monkeypatch.setattr("raincap.weather.image_ops._BAND", 7 * photo().width)
     np.testing.assert_array_equal(raincap.add_rain(photo(), weather=name, seed=3), np.rint(whole * 255))

@@ -35,6 +35,18 @@ MOVED: dict[str, tuple[str, ...]] = {
     "media.sidecars": ("outputs.sidecars",),
     "media.video": ("media.formats",),
     "video.subtitles": ("outputs.writers",),
+    **dict.fromkeys(["adaptation.folders", "adaptation.pacing"], ("research.adaptation.job",)),
+    "cli.training_options": ("cli.train", "cli.training_run"),
+    **dict.fromkeys(["evaluation.conditions", "evaluation.groups"], ("research.evaluation.plan",)),
+    **dict.fromkeys(["evaluation.ngrams", "evaluation.rouge"], ("research.evaluation.overlap",)),
+    "reproduction.pipeline": ("research.reproduction.report", "research.training.trainers"),
+    "training.batches": ("research.training.stage",),
+    "training.feature_store": ("research.training.feature_store", "research.training.captioning"),
+    **dict.fromkeys(["training.matching", "training.restoring"], ("research.training.pair_stages",)),
+    "training.loop": ("research.training.driver",),
+    "training.muon": ("research.training.optimizers",),
+    "training.runs": ("research.training.trainers",),
+    "weather.fields": ("weather.image_ops",),
     "models": ("networks",),
     "models.attention": ("networks.smolvlm.language",),
     "models.beam_search": ("networks.attention_decoder",),
@@ -55,6 +67,9 @@ RENAMED = {
     "Result": "Caption",
     "SUFFIXES": "VIDEO_SUFFIXES",
     "read_journal": "read_progress",
+    "SplitStage": "Stage",
+    "publish": "copy_model",
+    "BETA": "ROUGE_BETA",
 }
 
 

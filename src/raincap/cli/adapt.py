@@ -9,12 +9,13 @@ from typing import Annotated
 import typer
 
 from raincap.cli import common
-from raincap.cli import training_options as shared
-from raincap.errors import DataError, UsageError, import_extra
+from raincap.cli.train import Workers
+from raincap.errors import DataError, UsageError, import_extra, report
 from raincap.media.files import find_images
 
 _MINUTES = 30.0
 _MOST_RAINY = 500  # Each one's layers are kept in memory.
+_CHECKED_AT = 64  # pixels. Decoding the photos small saves the budget.
 
 
 def adapt(
@@ -41,7 +42,7 @@ def adapt(
     held_out: Annotated[int, typer.Option(min=1, metavar="N", help="Measure on at most N photos.")] = 32,
     limit: Annotated[int, typer.Option(min=2, metavar="N", help="Use at most N clean photos, drawn at random.")] = 2000,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Of the rain, and of the photos' order.")] = 0,
-    workers: shared.Workers = 0,
+    workers: Workers = 0,
     restart: Annotated[bool, typer.Option("--restart", help="Discard an unfinished run instead of resuming.")] = False,
     overwrite: common.Overwrite = False,
 ) -> None:
@@ -58,20 +59,29 @@ def adapt(
     find_preset(weather)
     found = _sample(images, "--images", rainy, limit, seed)
     found_rainy = _sample(rainy, "--rainy", images, _MOST_RAINY, seed) if rainy else []
-    _check_output(model, output, overwrite)
     import_extra("accelerate", "train", "Adapting")
-    from raincap.research.adaptation import folders, job
+    from raincap.cli import training_run as run  # These import torch, so wrong usage is named first.
+    from raincap.model.folder import MANIFEST, PACKAGED
+    from raincap.research.adaptation import job
+    from raincap.research.adaptation.report import FILES
+    from raincap.research.training.checkpoint import checkpoint_file
 
-    with shared.locked_model(output):
+    if output.resolve() in (Path(model).resolve(), (PACKAGED / model).resolve()):
+        raise UsageError(f"{output} is the model to start from; choose another --output")
+    files = [*(output / name for name in (MANIFEST, *FILES)), *output.glob("*.safetensors")]
+    common.check_outputs(files, [], overwrite=overwrite or checkpoint_file(output, "adapt").exists())
+
+    with run.locked_model(output):
         fetching = time.monotonic()
-        start = folders.open_model(model, revision)
+        start = job.open_model(model, revision)
         began += time.monotonic() - fetching
-        photos, rainy_photos = _readable(found, images), _readable(found_rainy, rainy) if rainy else []
+        photos = _enough(run.readable(found, at_least=_CHECKED_AT), images)
+        rainy_photos = _enough(run.readable(found_rainy, at_least=_CHECKED_AT), rainy) if rainy else []
         task = job.Task(model, output, photos, rainy_photos, weather, seed, held_out, minutes or _MINUTES, steps, began)
-        with shared.run_options(None, workers, restart=restart) as options:
-            report = job.adapt(start, task, options, shared.say)
-    print(report.as_text(), end="")
-    shared.say(f"the model and this report are in {output}. Use it with --model {output}")
+        with run.run_options(None, workers, restart=restart) as options:
+            result = job.adapt(start, task, options, report)
+    print(result.as_text(), end="")
+    report(f"the model and this report are in {output}. Use it with --model {output}")
     total = len(found) + len(found_rainy)
     common.exit_if_failed(total - len(photos) - len(rainy_photos), total)
 
@@ -82,24 +92,11 @@ def _sample(folder: Path, option: str, skip: Path | None, limit: int, seed: int)
     photos = find_images([folder], skip=skip)
     random.Random(seed).shuffle(photos)
     if len(photos) > limit:
-        shared.say(f"using {limit} of the {len(photos)} photos in {folder}")
+        report(f"using {limit} of the {len(photos)} photos in {folder}")
     return photos[:limit]
 
 
-def _check_output(model: str, output: Path, overwrite: bool) -> None:
-    from raincap.model.folder import MANIFEST, PACKAGED
-    from raincap.research.adaptation.report import FILES
-    from raincap.research.training.checkpoint import checkpoint_file
-
-    if output.resolve() in (Path(model).resolve(), (PACKAGED / model).resolve()):
-        raise UsageError(f"{output} is the model to start from; choose another --output")
-    files = [*(output / name for name in (MANIFEST, *FILES)), *output.glob("*.safetensors")]
-    common.check_outputs(files, [], overwrite=overwrite or checkpoint_file(output, "adapt").exists())
-
-
-def _readable(photos: list[Path], folder: Path) -> list[Path]:
-    """Name the photos that cannot be read, and return the rest. Decoding them small saves the budget."""
-    usable = shared.readable(photos, at_least=64)
-    if len(usable) < 2:
+def _enough(photos: list[Path], folder: Path) -> list[Path]:
+    if len(photos) < 2:
         raise DataError(f"{folder}: at least two readable photos are needed, one to learn from and one to hold out.")
-    return usable
+    return photos

@@ -16,7 +16,7 @@ from raincap.errors import DataError, ImageError, UsageError
 from raincap.media.files import composed, find_images
 from raincap.media.images import load_image, to_float
 from raincap.weather.equation import Pixels
-from raincap.weather.fields import resize
+from raincap.weather.image_ops import resize
 from raincap.weather.presets import Preset
 from raincap.weather.synthesis import render
 

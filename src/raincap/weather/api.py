@@ -11,7 +11,7 @@ from PIL import Image
 from raincap.errors import UsageError
 from raincap.media.images import ImageSource, load_image, to_float
 from raincap.weather.equation import Pixels
-from raincap.weather.fields import bands
+from raincap.weather.image_ops import bands
 from raincap.weather.presets import find_preset
 from raincap.weather.synthesis import Rendering, Sky, Weather, draw_sky, render
 

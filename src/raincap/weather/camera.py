@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raincap.weather.equation import Pixels
-from raincap.weather.fields import bands, blur, photo_scale, resize, shrunk
+from raincap.weather.image_ops import bands, blur, photo_scale, resize, shrunk
 
 _JPEG_MAX_SIDE = 65_500
 

@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 
 from raincap.weather.equation import Pixels
-from raincap.weather.fields import blur, resize, smooth_noise
+from raincap.weather.image_ops import blur, resize, smooth_noise
 
 _GRID = 96
 

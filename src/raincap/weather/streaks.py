@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from raincap.weather.equation import Pixels
-from raincap.weather.fields import blur, photo_scale, resize, shrunk, smooth_noise
+from raincap.weather.image_ops import blur, photo_scale, resize, shrunk, smooth_noise
 
 _SUBPIXEL_BITS = 4
 

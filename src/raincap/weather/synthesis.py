@@ -8,7 +8,7 @@ from raincap.errors import UsageError
 from raincap.weather.camera import Camera
 from raincap.weather.depth import prior_depth, varied_depth
 from raincap.weather.equation import Pixels, compose
-from raincap.weather.fields import resize, smooth_noise
+from raincap.weather.image_ops import resize, smooth_noise
 from raincap.weather.streaks import StreakLayer
 
 MAX_SEVERITY = 10  # Far past anything visible, and T is still a number that float32 can divide by.

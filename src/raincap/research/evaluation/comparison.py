@@ -9,8 +9,8 @@ import numpy as np
 from raincap.errors import DataError
 from raincap.model.methods import METHODS
 from raincap.research.evaluation.facts import all_facts
-from raincap.research.evaluation.groups import group_by
 from raincap.research.evaluation.metrics import Scorer, Scores
+from raincap.research.evaluation.plan import group_by
 from raincap.research.evaluation.results import Comparison, Figures, Group, Row, Tracking
 from raincap.research.evaluation.statistics import (
     mean_interval,

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from enum import StrEnum
-from typing import Protocol
 
 from raincap.datasets.labels import Labels
 from raincap.facts import FAIR, THRESHOLD, WEATHERS, named_in
+from raincap.model.caption import Caption
 from raincap.research.evaluation.results import Fact
 from raincap.research.evaluation.statistics import balanced_interval, mean_interval
 
@@ -31,28 +31,8 @@ class Check(StrEnum):
     RIGHT_WHEN_NO = "Right when the answer is no"
 
 
-class Said(Protocol):
-    @property
-    def text(self) -> str: ...
-    @property
-    def weather(self) -> str | None: ...
-    @property
-    def tags(self) -> dict[str, float]: ...
-
-
 def all_facts(
-    labels: Sequence[Labels], results: Sequence[Said], answers: Sequence[Sequence[float]] = ()
-) -> dict[str, Fact]:
-    """A set with no weather label is taken for ordinary photos, on which a claim of bad weather is mostly false."""
-    facts = check_facts(labels, results, answers)
-    claims = [result.weather in _IN_THE_AIR for result in results if result.weather]
-    if claims and not any(truth.weather for truth in labels):
-        facts[UNLABELLED_CLAIMS] = Fact(share=mean_interval(claims), count=len(claims))
-    return facts
-
-
-def check_facts(
-    labels: Sequence[Labels], results: Sequence[Said], answers: Sequence[Sequence[float]] = ()
+    labels: Sequence[Labels], results: Sequence[Caption], answers: Sequence[Sequence[float]] = ()
 ) -> dict[str, Fact]:
     """Each fact that the labels allow. `answers` has the probability of "yes" for each of a photo's questions."""
     outcomes: dict[str, list[bool]] = {name: [] for name in Check}
@@ -70,10 +50,14 @@ def check_facts(
         known = [(holds, chance >= THRESHOLD) for holds, chance in pairs if holds is not None and chance is not None]
         if share := balanced_interval([holds for holds, _ in known], [said for _, said in known]):
             facts[f"Tag {tag}: balanced accuracy"] = Fact(share=share, count=len(known))
+    # A set with no weather label is taken for ordinary photos, on which a claim of bad weather is mostly false.
+    claims = [result.weather in _IN_THE_AIR for result in results if result.weather]
+    if claims and not any(truth.weather for truth in labels):
+        facts[UNLABELLED_CLAIMS] = Fact(share=mean_interval(claims), count=len(claims))
     return facts
 
 
-def _outcomes(truth: Labels, result: Said) -> Iterator[tuple[str, bool]]:
+def _outcomes(truth: Labels, result: Caption) -> Iterator[tuple[str, bool]]:
     """The facts that this photo can test, and what became of each."""
     named = named_in(result.text)
     if truth.weather == FAIR:

@@ -11,8 +11,7 @@ from raincap.distribution import installed
 from raincap.errors import RaincapError, UsageError
 from raincap.research.evaluation import meteor as meteors
 from raincap.research.evaluation import statistics
-from raincap.research.evaluation.ngrams import BLEU_COLUMNS, NgramReferences, bleu
-from raincap.research.evaluation.rouge import rouge_l
+from raincap.research.evaluation.overlap import BLEU_COLUMNS, NgramReferences, bleu, rouge_l
 
 BLEU_KEYS = ("Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4")
 CIDER_MIN_IMAGES = 10

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from raincap.datasets.captions import CaptionedImage
-from raincap.errors import DataError, ImageError, UsageError
+from raincap.datasets.records import name_some
+from raincap.errors import DataError, ImageError, UsageError, report
 from raincap.media.files import composed, find_images, output_names
 from raincap.model.caption import Caption
 from raincap.research.evaluation.predictions import Prediction, match, match_predictions, results_in
@@ -35,6 +36,15 @@ class Rivals:
         if names := self.lacking(item):
             where = " or ".join(f"{self.sources[name]} ({name})" for name in names)
             raise ImageError(f"{item.id}: nothing for it in {where}")
+
+    def check(self, items: Sequence[CaptionedImage]) -> None:
+        """Say now what is missing, and not only after the whole evaluation."""
+        for name, source in self.sources.items():
+            missing = [item.id for item in items if name in self.lacking(item)]
+            if len(missing) == len(items):
+                raise DataError(f"{source} has nothing for these photos, by their names: {name_some(missing, 5)}")
+            if missing:
+                report(f"{source} lacks {len(missing):,} of the photos, so no row will have them: {name_some(missing)}")
 
 
 def read_rivals(restored: Sequence[str], results: Sequence[str], photos: Sequence[CaptionedImage]) -> Rivals:

@@ -16,7 +16,7 @@ from raincap.media.images import load_image
 from raincap.model.methods import Method
 from raincap.model.sentences import Request
 from raincap.research.evaluation.cache import Cache
-from raincap.research.evaluation.conditions import AddRain, Condition
+from raincap.research.evaluation.plan import AddRain, Condition
 from raincap.research.evaluation.rivals import Rivals
 
 _BATCH = 32  # photos

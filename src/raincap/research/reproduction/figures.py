@@ -42,11 +42,9 @@ class Curve:
 def picture(label: str, image: Image.Image) -> Picture:
     small, encoded = image.copy(), io.BytesIO()
     small.thumbnail((_THUMBNAIL, _THUMBNAIL))
-    if max(small.size) < 64:  # A feature map, which JPEG would smear.
-        small.save(encoded, "PNG")
-        return Picture(label, f"data:image/png;base64,{base64.b64encode(encoded.getvalue()).decode()}")
-    small.save(encoded, "JPEG", quality=90)
-    return Picture(label, f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}")
+    kind = "png" if max(small.size) < 64 else "jpeg"  # The small ones are feature maps, which JPEG would smear.
+    small.save(encoded, kind, quality=90)
+    return Picture(label, f"data:image/{kind};base64,{base64.b64encode(encoded.getvalue()).decode()}")
 
 
 def loss_curves(model: Path) -> list[Curve]:

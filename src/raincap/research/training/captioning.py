@@ -1,50 +1,57 @@
 """The target stage: the attend-and-tell decoder on clean captions, and then its encoder with it."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 
-from raincap.datasets.captions import CaptionedImage
+from raincap.datasets.captions import Splits
 from raincap.media.images import load_image
 from raincap.networks.attend_tell import AttendTell
 from raincap.networks.attention_decoder import coverage_penalty
 from raincap.networks.pixels import to_square
 from raincap.networks.vocabulary import PAD
-from raincap.research.training.feature_store import FeatureStore
+from raincap.research.training.checkpoint import digest
+from raincap.research.training.feature_store import Shards
 from raincap.research.training.recipe import CaptionSchedule, TuneSchedule
 from raincap.research.training.stage import Batch, Losses, Progress, Stage
+
+_BATCH = 4
+
+
+class FeatureStore(Shards):
+    """The ResNet's maps [D, h, w] of each clean photo, before pooling."""
+
+    shard = 128
+
+    def __init__(self, model: Path, backbone: AttendTell, photos: Sequence[Path]) -> None:
+        self.backbone = backbone
+        self.groups = [photos[start : start + self.shard] for start in range(0, len(photos), self.shard)]
+        contents = ([(photo.name, photo.stat().st_size) for photo in group] for group in self.groups)
+        super().__init__(model, photos, (digest((backbone.encoder_id, each)) for each in contents))
+
+    def compute(self, number: int, device: torch.device) -> Tensor:
+        images = torch.cat([to_square(load_image(photo), self.backbone.input_size) for photo in self.groups[number]])
+        return torch.cat([self.backbone.encoder(part.to(device)) for part in images.split(_BATCH)])
 
 
 class DecoderStage(Stage):
     schedule: CaptionSchedule
 
-    def __init__(
-        self,
-        backbone: AttendTell,
-        training: Sequence[CaptionedImage],
-        validation: Sequence[CaptionedImage],
-        schedule: CaptionSchedule,
-    ) -> None:
-        super().__init__()
-        self.backbone, self.schedule, self.trained = backbone, schedule, backbone.decoder
+    def __init__(self, backbone: AttendTell, splits: Splits, schedule: CaptionSchedule) -> None:
+        training, validation = splits.train[: schedule.photos], splits.validation[: schedule.validation_photos]
+        super().__init__(len(training) + len(validation), schedule, len(validation))
+        self.backbone, self.trained, self.items = backbone, backbone.decoder, training + validation
         backbone.encoder.requires_grad_(False)
-        training = training[: schedule.photos]
-        self.items, self.first_held_out = (
-            [*training, *validation[: schedule.validation_photos]],
-            len(training),
-        )
         self.store: FeatureStore | None = None
         # Dividing by the set's mean, not the batch's own count, makes the loss the same however a batch is shared.
         self.mean_words = float(np.mean([len(caption.split()) + 1 for item in training for caption in item.captions]))
 
-    def count(self, validation: bool) -> int:
-        return len(self.items) - self.first_held_out if validation else self.first_held_out
-
     def example(self, index: int, validation: bool, rng: np.random.Generator) -> Batch:
-        index += validation * self.first_held_out
+        index = self.place(index, validation)
         item, settings = self.items[index], self.backbone.settings
         chosen = np.resize(rng.permutation(len(item.captions)), self.schedule.captions)
         words = [self.backbone.vocabulary.encode(item.captions[number], settings.max_words) for number in chosen]
@@ -73,14 +80,8 @@ class DecoderStage(Stage):
 class TuningStage(DecoderStage):
     schedule: TuneSchedule
 
-    def __init__(
-        self,
-        backbone: AttendTell,
-        training: Sequence[CaptionedImage],
-        validation: Sequence[CaptionedImage],
-        schedule: TuneSchedule,
-    ) -> None:
-        super().__init__(backbone, training, validation, schedule)
+    def __init__(self, backbone: AttendTell, splits: Splits, schedule: TuneSchedule) -> None:
+        super().__init__(backbone, splits, schedule)
         tuned = backbone.encoder.stages[-schedule.stages :].requires_grad_(True)
         self.trained = nn.ModuleDict({"encoder": tuned, "decoder": backbone.decoder})
 

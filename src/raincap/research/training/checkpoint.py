@@ -1,5 +1,6 @@
 """A run's whole state in one safetensors file, so that replacing it is atomic and reading it runs no code."""
 
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -68,6 +69,10 @@ def restore_checkpoint(path: Path, trained: nn.Module, optimizers: Sequence[Opti
 
 def checkpoint_file(model: Path, run_name: str) -> Path:
     return model / "runs" / f"{run_name}.safetensors"
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()
 
 
 def resume_or_start(path: Path, identity: dict[str, Any]) -> RunState:

@@ -1,34 +1,28 @@
-"""A frozen encoder's output for every photo, computed once and kept on disk in shards."""
+"""What frozen networks make of every photo, computed once and kept on disk."""
 
 import hashlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import safetensors.torch
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from raincap.media.images import load_image
-from raincap.networks.pixels import to_square
 from raincap.research.training.sightings import Sighting
 from raincap.storage import write_atomically
 
-if TYPE_CHECKING:
-    from raincap.networks.attend_tell import AttendTell
-
-_BATCH = 4
-
 
 class Shards:
-    shard = 128  # photos
+    """A tensor for each photo, `shard` photos to a file. Each file is named for all that its tensors depend on."""
 
-    def __init__(self, folder: Path, identity: str, photos: Sequence[Path]) -> None:
+    shard = 1
+
+    def __init__(self, model: Path, photos: Sequence[Path], digests: Iterable[str]) -> None:
         self.photos = photos
-        self.groups = [photos[start : start + self.shard] for start in range(0, len(photos), self.shard)]
-        self.files = [folder / f"{_name(identity, group)}.safetensors" for group in self.groups]
+        self.files = [model / "runs" / "features" / f"{digest[:32]}.safetensors" for digest in digests]
 
     def compute(self, number: int, device: torch.device) -> Tensor:
         """The features of one shard's photos."""
@@ -55,14 +49,12 @@ class Shards:
 
 
 class SightingStore(Shards):
-    """One tensor for each sighting, in a file named for all that it depends on. Stages and rounds share these."""
+    """A file for each sighting, so that stages and rounds share what they have in common."""
 
-    shard = 1
-
-    def __init__(self, folder: Path, sightings: Sequence[Sighting]) -> None:
-        self.sightings, self.photos = sightings, [each.item.path for each in sightings]
-        names = (hashlib.sha256((self.depends_on(each) + each.key()).encode()).hexdigest()[:32] for each in sightings)
-        self.files = [folder / "runs" / "features" / f"{name}.safetensors" for name in names]
+    def __init__(self, model: Path, sightings: Sequence[Sighting]) -> None:
+        self.sightings = sightings
+        digests = (hashlib.sha256((self.depends_on(each) + each.key()).encode()).hexdigest() for each in sightings)
+        super().__init__(model, [each.item.path for each in sightings], digests)
 
     def depends_on(self, sighting: Sighting) -> str:
         """Beside its pixels."""
@@ -70,20 +62,3 @@ class SightingStore(Shards):
 
     def stacked(self) -> Tensor:
         return torch.stack([self[index] for index in range(len(self.files))])
-
-
-class FeatureStore(Shards):
-    """The ResNet's maps [D, h, w] of each clean photo, before pooling."""
-
-    def __init__(self, folder: Path, backbone: "AttendTell", photos: Sequence[Path]) -> None:
-        super().__init__(folder, backbone.encoder_id, photos)
-        self.backbone = backbone
-
-    def compute(self, number: int, device: torch.device) -> Tensor:
-        images = torch.cat([to_square(load_image(photo), self.backbone.input_size) for photo in self.groups[number]])
-        return torch.cat([self.backbone.encoder(part.to(device)) for part in images.split(_BATCH)])
-
-
-def _name(identity: str, photos: Sequence[Path]) -> str:
-    contents = [(photo.name, photo.stat().st_size) for photo in photos]
-    return hashlib.sha256(ascii((identity, contents)).encode()).hexdigest()[:32]

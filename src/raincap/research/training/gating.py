@@ -16,7 +16,7 @@ from raincap.research.training.feature_store import SightingStore
 from raincap.research.training.losses import squared_weights, structure_loss
 from raincap.research.training.recipe import GateSchedule
 from raincap.research.training.sightings import Sighting
-from raincap.research.training.stage import Batch, Losses, Progress, SplitStage
+from raincap.research.training.stage import Batch, Losses, Progress, Stage
 
 _WORTH_IT = 0.05  # Restoring helps if it brings the structure loss to the clean photo down by this much.
 
@@ -46,7 +46,7 @@ class Clues(SightingStore):
         return torch.cat([clues_of(rainy, estimate), (gain >= _WORTH_IT)[None]])[None]
 
 
-class GateStage(SplitStage):
+class GateStage(Stage):
     schedule: GateSchedule
 
     def __init__(self, rows: Tensor, held_out: int, schedule: GateSchedule) -> None:

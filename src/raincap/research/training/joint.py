@@ -12,12 +12,12 @@ from raincap.networks.pixels import enlarge, to_square
 from raincap.research.training.losses import agreement_loss, direction_loss, feature_loss, restoration_losses
 from raincap.research.training.recipe import JointSchedule
 from raincap.research.training.sightings import Sighting, Sightings
-from raincap.research.training.stage import Batch, Losses, Progress, SplitStage
+from raincap.research.training.stage import Batch, Losses, Progress, Stage
 from raincap.research.training.styling import word_losses
 from raincap.weather.presets import Preset, find_preset
 
 
-class JointStage(SplitStage):
+class JointStage(Stage):
     """In added weather it matches the clear photo, in its features and in the words that the decoder would choose.
 
     A photo as it came has no clear twin, so it teaches through its captions and questions alone.
@@ -26,16 +26,11 @@ class JointStage(SplitStage):
     schedule: JointSchedule
 
     def __init__(
-        self,
-        encoder: MatchedEncoder,
-        style: nn.Module,
-        backbone: Backbone,
-        sightings: Sightings,
-        schedule: JointSchedule,
+        self, encoder: MatchedEncoder, style: nn.Module, backbone: Backbone, shown: Sightings, schedule: JointSchedule
     ) -> None:
-        super().__init__(len(sightings.all), schedule, sightings.held_out)
+        super().__init__(len(shown.all), schedule, shown.held_out)
         self.trained = nn.ModuleDict({"match": encoder, "style": style})
-        self.backbone, self.sightings = backbone, sightings.all
+        self.backbone, self.sightings = backbone, shown.all
 
     def rate_of(self, name: str) -> float:
         return self.schedule.restorer_rate if name.startswith("match.restorer.") else 1.0

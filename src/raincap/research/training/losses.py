@@ -1,4 +1,4 @@
-"""The paper's two losses, and the ones that the default recipe adds."""
+"""The paper's two losses, and the ones that the packaged model's recipes add."""
 
 from collections.abc import Sequence
 

@@ -20,7 +20,7 @@ from raincap.research.training.feature_store import SightingStore
 from raincap.research.training.losses import squared_weights
 from raincap.research.training.recipe import ReaderSchedule
 from raincap.research.training.sightings import Sighting, Sightings
-from raincap.research.training.stage import Batch, Losses, Progress, SplitStage
+from raincap.research.training.stage import Batch, Losses, Progress, Stage
 
 # Shares of the learning rate. The look has thousands of inputs, and the bias of a rare tag has far to go.
 _RATES = {"overall.weight": 0.08, "overall.bias": 15.0}
@@ -40,7 +40,7 @@ class Looks(SightingStore):
         return torch.from_numpy(look_at(self.engine, self.sightings[number].shown()))
 
 
-class ReaderStage(SplitStage):
+class ReaderStage(Stage):
     """A label that a photo lacks is NaN, and adds nothing to the loss."""
 
     schedule: ReaderSchedule

@@ -22,6 +22,7 @@ from raincap.model.settings import ModelSettings, Settings, TokenShare, explain
 from raincap.weather.presets import find_preset
 
 PACKAGED = Path(__file__).parents[2] / "recipes"
+FORMER_NAMES = {"default": "second"}  # of packaged recipes
 
 
 def _known_weather(name: str) -> str:
@@ -188,6 +189,9 @@ class Stages(Settings):
     reader: ReaderSchedule | None = None
 
 
+FROM_PAIRS = ("restorer", "match", "source")  # The other stages learn from a captioned set.
+
+
 class Recipe(ModelSettings):
     format_version: Literal[1] = 1
     seed: NonNegativeInt = 0
@@ -204,7 +208,7 @@ def read_recipe(recipe: str | Path, changes: Sequence[str] = (), steps: int | No
     Each of `changes` is "dotted.key=value". `steps` caps the steps of every stage.
     """
     packaged = {file.stem: file for file in sorted(PACKAGED.glob("*.toml"))}
-    path = packaged.get(str(recipe), Path(recipe))
+    path = packaged.get(FORMER_NAMES.get(str(recipe), str(recipe)), Path(recipe))
     if not path.is_file():
         raise DataError(f"{recipe}: no such recipe. Give a TOML file, or one of: {', '.join(packaged)}.")
     try:

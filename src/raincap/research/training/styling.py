@@ -18,7 +18,7 @@ from raincap.research.training.feature_store import SightingStore
 from raincap.research.training.losses import answer_loss
 from raincap.research.training.recipe import StyleSchedule
 from raincap.research.training.sightings import Sighting, Sightings
-from raincap.research.training.stage import Batch, Losses, Progress, SplitStage
+from raincap.research.training.stage import Batch, Losses, Progress, Stage
 
 
 class SceneFeatures(SightingStore):
@@ -56,7 +56,7 @@ def each_once(items: Sequence[CaptionedImage], schedule: StyleSchedule, weather:
     return Sightings.in_order(sightings, schedule)
 
 
-class StyleStage(SplitStage):
+class StyleStage(Stage):
     schedule: StyleSchedule
 
     def __init__(

@@ -1,4 +1,4 @@
-"""What `train` and `reproduce` share: options, checks on the photos, and progress."""
+"""What `train`, `reproduce` and `adapt` do around a run: check the photos, lock the model, and show progress."""
 
 import os
 import time
@@ -6,31 +6,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, get_args
 
-import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress
 
 from raincap.cli import common
+from raincap.datasets.captions import CaptionedImage, Splits, read_captions, require_images, split_set
+from raincap.datasets.pairs import Pairs, RainedOn, open_pairs
 from raincap.errors import ImageError, report
+from raincap.media.files import find_images
+from raincap.media.images import load_image
+from raincap.research.training.checkpoint import RunState
+from raincap.research.training.driver import RunOptions
+from raincap.research.training.job import written_by
+from raincap.research.training.recipe import Recipe
 from raincap.storage import locked_folder
-
-if TYPE_CHECKING:
-    from raincap.datasets.captions import Splits
-    from raincap.research.training.checkpoint import RunState
-    from raincap.research.training.loop import RunOptions
-    from raincap.research.training.recipe import Recipe
-
-_RECIPES = ", ".join(sorted(file.stem for file in Path(__file__).parents[1].glob("recipes/*.toml")))
-
-RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help=f"A TOML file, or one of: {_RECIPES}.")]
-Changes = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a recipe key, such as seed=1.")
-]
-Steps = Annotated[int | None, typer.Option(min=1, help="At most this many steps a stage, for a trial run.")]
-Minutes = Annotated[float | None, typer.Option(min=0, help="Pause training after this long.")]
-Workers = Annotated[int, typer.Option(min=0, help="Extra threads that read photos and make the rain.")]
+from raincap.weather.presets import find_preset
 
 PAUSED = "paused, as the time is up. Run the same command again to go on."
 _LOG_SECONDS = 30
@@ -48,16 +39,11 @@ def say(message: object) -> None:
 
 def locked_model(folder: Path, stage: str = "all") -> AbstractContextManager[None]:
     """Refuse a second run that would write the same weights. The first of several processes holds it for them all."""
-    from raincap.model.folder import StageName
-
-    written = {"all": get_args(StageName), "joint": ("match", "style")}.get(stage, (stage,))
-    return locked_folder(folder, written) if is_first_process() else nullcontext()
+    return locked_folder(folder, written_by(stage)) if is_first_process() else nullcontext()
 
 
 def readable(photos: Sequence[Path], *, at_least: int | None = None) -> list[Path]:
     """Name the photos that cannot be read now, rather than hours into the run, and return the rest."""
-    from raincap.media.images import load_image
-
     usable = []
     with common.progress("Checking photos", len(photos), show=is_first_process()) as advance:
         for photo in photos:
@@ -70,12 +56,13 @@ def readable(photos: Sequence[Path], *, at_least: int | None = None) -> list[Pat
     return usable
 
 
-def readable_splits(source: Path, images: Path | None, recipe: "Recipe", *, with_test: bool) -> tuple["Splits", int]:
-    """The splits of a captioned set without its unreadable photos, and the number of those."""
-    from raincap.datasets.captions import Splits, read_captions, require_images, split_set
-
-    splits = split_set(read_captions(source, images=images), recipe.evaluate.test_photos)
-    parts = [splits.train, splits.validation, splits.test if with_test else []]
+def readable_splits(sets: list[Path], images: Path | None, recipe: Recipe, *, with_test: bool) -> tuple[Splits, int]:
+    """The splits of captioned sets, joined and without their unreadable photos, and the number of those."""
+    parts: list[list[CaptionedImage]] = [[], [], []]
+    for source in sets:
+        splits = split_set(read_captions(source, images=images), recipe.evaluate.test_photos)
+        for part, more in zip(parts, (splits.train, splits.validation, splits.test if with_test else []), strict=True):
+            part += more
     items = [item for part in parts for item in part]
     require_images(items)
     usable = set(readable([item.path for item in items]))
@@ -83,12 +70,19 @@ def readable_splits(source: Path, images: Path | None, recipe: "Recipe", *, with
     return Splits(*kept), len(items) - sum(map(len, kept))
 
 
+def readable_pairs(images: Path | None, stored: Path | None, recipe: Recipe) -> tuple[Pairs, int]:
+    """Stored pairs, or else the readable photos in the recipe's weather; and the number that are unreadable."""
+    if stored:
+        return open_pairs(stored), 0
+    photos = find_images([images] if images else [])
+    usable = readable(photos)
+    return RainedOn(usable, find_preset(recipe.weather)), len(photos) - len(usable)
+
+
 @contextmanager
 def run_options(
     minutes: float | None, workers: int, checkpoint_seconds: float = 60, restart: bool = False
-) -> Iterator["RunOptions"]:
-    from raincap.research.training.loop import RunOptions
-
+) -> Iterator[RunOptions]:
     display = _Display()
     try:
         yield RunOptions(minutes, workers, checkpoint_seconds, restart, display.on_step, display.on_cache)
@@ -105,7 +99,7 @@ class _Display:
         self.task = self.bar.add_task("", total=None)
         self.logged = float("-inf")
 
-    def on_step(self, name: str, state: "RunState", total: int) -> None:
+    def on_step(self, name: str, state: RunState, total: int) -> None:
         line = f"{name}: step {state.step}/{total}"
         if state.pending:
             recent = [losses["loss"] for losses in state.pending[-50:]]

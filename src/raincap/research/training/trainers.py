@@ -1,10 +1,11 @@
-"""Training one stage of a model folder: what it starts from, and what learns."""
+"""A function for each stage of a recipe: what it starts from, and what learns. The table of them is at the end."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from time import monotonic
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,24 +18,24 @@ from raincap.model.folder import ModelFolder, StageName, fingerprint
 from raincap.networks.adapters import carry_over
 from raincap.networks.backbone import MatchedEncoder, load_backbone
 from raincap.networks.restorer import build_restorer
+from raincap.networks.vocabulary import Vocabulary
+from raincap.research.training.checkpoint import digest
+from raincap.research.training.driver import RunOptions
 from raincap.research.training.gating import Clues, GateStage
-from raincap.research.training.job import Job, digest
+from raincap.research.training.job import Job
 from raincap.research.training.joint import JointStage
-from raincap.research.training.loop import RunOptions
-from raincap.research.training.matching import MatchStage
+from raincap.research.training.pair_stages import MatchStage, RestorerStage
 from raincap.research.training.reading import Looks, ReaderStage
-from raincap.research.training.recipe import Recipe
-from raincap.research.training.restoring import RestorerStage
+from raincap.research.training.recipe import FROM_PAIRS, Recipe
 from raincap.research.training.sightings import Sighting, Sightings
 from raincap.research.training.styling import SceneFeatures, StyleStage, each_once
 from raincap.weather.presets import find_preset
 
-# These still work after a joint round, but are better trained again for its weights.
-_TAKEN_ALONG: tuple[StageName, ...] = ("gate", "reader")
-
 
 def check_recipe(recipe: Recipe) -> None:
     """Refuse now what would otherwise stop the run after its first stages."""
+    if not any(section for _, section in recipe.train):
+        raise UsageError("The recipe has no [train.STAGE] section, so there is nothing to train.")
     if recipe.train.match and recipe.train.joint:
         raise UsageError(
             "The recipe has both [train.match] and [train.joint], but the joint stage starts from another model's "
@@ -54,12 +55,11 @@ def train_all(recipe: Recipe, splits: Splits, output: Path, options: RunOptions)
     return True
 
 
-def train_stage(name: str, recipe: Recipe, splits: Splits, output: Path, options: RunOptions) -> bool:
-    """Train one stage on a captioned set. The stages that need no captions make rain on its training photos."""
-    if name in FROM_PAIRS:
-        pairs = RainedOn([item.path for item in splits.train], find_preset(recipe.weather))
-        return FROM_PAIRS[name](recipe, pairs, output, options)
-    return _FROM_CAPTIONS[name](recipe, splits, output, options)
+def train_stage(name: str, recipe: Recipe, photos: Splits | Pairs, output: Path, options: RunOptions) -> bool:
+    """Train one stage. Given a captioned set, the stages that learn from pairs make rain on its training photos."""
+    if name in FROM_PAIRS and isinstance(photos, Splits):
+        photos = RainedOn([item.path for item in photos.train], find_preset(recipe.weather))
+    return TRAINERS[name](recipe, photos, output, options)
 
 
 def train_restorer(recipe: Recipe, pairs: Pairs, output: Path, options: RunOptions) -> bool:
@@ -84,7 +84,7 @@ def train_match(recipe: Recipe, pairs: Pairs, output: Path, options: RunOptions,
     encoder = MatchedEncoder(restorer, backbone.new_source())
     if job.schedule.start_from:
         earlier = MatchedEncoder(build_restorer(recipe.restorer) if restore else None, encoder.source)
-        ModelFolder.find(job.schedule.start_from).load_into(earlier, job.name)
+        ModelFolder.find(job.schedule.start_from).load_into(earlier, job.written[0])
     builds_on = [backbone.encoder_id, fingerprint(restorer) if restorer else ""]
     finished = job.run(job.name, MatchStage(encoder, backbone, pairs, job.schedule), pairs.photos, builds_on)
     job.save(encoder)
@@ -93,28 +93,27 @@ def train_match(recipe: Recipe, pairs: Pairs, output: Path, options: RunOptions,
 
 def train_target(recipe: Recipe, splits: Splits, output: Path, options: RunOptions) -> bool:
     """Train the attend-and-tell decoder on clean photos, then tune the encoder with it."""
-    from raincap.networks.attend_tell import AttendTell
-    from raincap.networks.vocabulary import Vocabulary
-    from raincap.research.training.captioning import DecoderStage, TuningStage
-    from raincap.research.training.feature_store import FeatureStore
+    from raincap.networks.attend_tell import AttendTell  # Only this stage needs transformers, which is slow to import.
+    from raincap.research.training.captioning import DecoderStage, FeatureStore, TuningStage
 
     settings = recipe.backbone
     if settings.kind != "attend-tell":
         raise TrainingError(f"{settings.name} is trained already. Only an attend-tell backbone has a target stage.")
     job = Job("target", recipe, output, options)
-    training, validation = splits.train[: job.schedule.photos], splits.validation
-    vocabulary = Vocabulary.of((caption for item in training for caption in item.captions), settings.min_count)
+    splits = replace(splits, train=splits.train[: job.schedule.photos])
+    vocabulary = Vocabulary.of((caption for item in splits.train for caption in item.captions), settings.min_count)
     backbone = AttendTell(settings, vocabulary).to(job.accelerator.device)
-    stage = DecoderStage(backbone, training, validation, job.schedule)
-    photos, builds_on = [item.path for item in stage.items], [digest([item.captions for item in training])]
-    if job.schedule.cache_features and job.state_of("target", stage, photos, builds_on).step < job.schedule.steps:
-        stage.store = FeatureStore(output / "runs" / "features", backbone, photos)
-        if not stage.store.fill(job.accelerator, job.deadline, options.on_cache):
+    stage = DecoderStage(backbone, splits, job.schedule)
+    photos, captions = [item.path for item in stage.items], digest([item.captions for item in splits.train])
+    state = job.resume("target", stage, job.identity(stage, photos, [captions]))
+    if job.schedule.cache_features and state.step < job.schedule.steps:
+        stage.store = FeatureStore(output, backbone, photos)
+        if not job.fill(stage.store):
             return False
-    finished = job.run("target", stage, photos, builds_on)
+    finished = job.train()
     if finished and job.schedule.tune:
-        tuning = TuningStage(backbone, training, validation, job.schedule.tune)
-        finished = job.run("target-tune", tuning, photos, [digest(job.state.identity)])
+        tuning = TuningStage(backbone, splits, job.schedule.tune)
+        finished = job.run("target-tune", tuning, photos, [digest(state.identity)])
     job.save(backbone, vocabulary=vocabulary.words)
     return finished
 
@@ -124,7 +123,7 @@ def train_gate(recipe: Recipe, splits: Splits, output: Path, options: RunOptions
     job = Job("gate", recipe, output, options)
     sightings = Sightings.mixed(splits, job.schedule, recipe.seed)
     store = Clues(job.folder, sightings.all)
-    if not store.fill(job.accelerator, job.deadline, options.on_cache):
+    if not job.fill(store):
         return False
     torch.manual_seed(recipe.seed)
     stage = GateStage(store.stacked(), sightings.held_out, job.schedule)
@@ -135,22 +134,22 @@ def train_gate(recipe: Recipe, splits: Splits, output: Path, options: RunOptions
 
 def train_style(recipe: Recipe, splits: Splits, output: Path, options: RunOptions) -> bool:
     """Teach the decoder the manner of these captions, from the features that the folder's `matched` gives."""
-    job = Job("style", recipe, output, options, goes_on=recipe.train.joint is not None)
+    job = Job("style", recipe, output, options)
     schedule = job.schedule
     if schedule.mix:
         sightings = Sightings.mixed(splits, schedule, recipe.seed)
     else:
         sightings = each_once([*splits.train, *splits.validation], schedule, recipe.weather, recipe.seed)
-    store = SceneFeatures(job.folder, sightings.all)
-    if not store.fill(job.accelerator, job.deadline, options.on_cache):
-        return False
     backbone = load_backbone(job.folder, sightings.all[0].speed, styled=False)
     torch.manual_seed(recipe.seed)
     style = backbone.new_style()
     if recipe.train.joint and job.folder.has("style"):
         job.folder.load_into(style, "style")
     elif start := schedule.start_from or recipe.start_from:
-        carry_over(load_backbone(ModelFolder.find(start)).style or nn.Module(), style)
+        carry_over(getattr(load_backbone(ModelFolder.find(start)), "style", None) or nn.Module(), style)
+    store = SceneFeatures(job.folder, sightings.all)
+    if not job.fill(store):
+        return False
     seen = repr((store.match, schedule.speeds, schedule.clear, recipe.weather, recipe.seed)) + store.gate
     builds_on = [seen, digest([each.captions for each in sightings.all]), repr(recipe.backbone)]
     finished = job.run("style", StyleStage(backbone, style, sightings, store, schedule), store.photos, builds_on)
@@ -166,7 +165,7 @@ def train_reader(recipe: Recipe, splits: Splits, output: Path, options: RunOptio
     scenes = SceneFeatures(job.folder, [each for each in sightings.all if each.encoded])
     if not scenes.files:
         raise TrainingError("The reader needs a part of its mix that is encoded.")
-    if not all(store.fill(job.accelerator, job.deadline, options.on_cache) for store in (looks, scenes)):
+    if not job.fill(looks, scenes):
         return False
     if (size := scenes[0].shape[1]) != recipe.reader.feature_size:
         raise TrainingError(f"This backbone's features have {size} values. Set reader.feature_size to that.")
@@ -184,7 +183,7 @@ def train_joint(recipe: Recipe, splits: Splits, output: Path, options: RunOption
     section = recipe.train.joint
     if section and ModelFolder.find(section.start_from).path.resolve() == output.resolve():
         raise TrainingError(f"{output} is the model to start from, which must stay as it is. Use another --output.")
-    job = Job("match", recipe, output, options, run_name="joint", also=("style",))
+    job = Job("joint", recipe, output, options)
     start = ModelFolder.find(job.schedule.start_from)
     earlier, backbone = load_backbone(start), load_backbone(job.folder, "balanced")
     torch.manual_seed(recipe.seed)
@@ -194,7 +193,8 @@ def train_joint(recipe: Recipe, splits: Splits, output: Path, options: RunOption
     if backbone.settings.strength != 1:
         raise TrainingError("The joint stage trains the adapters as they are used. Set backbone.strength to 1.")
 
-    def inherit(weights: MatchedEncoder, name: StageName) -> MatchedEncoder:
+    def refit(weights: MatchedEncoder, name: StageName) -> MatchedEncoder:
+        """Set `weights` to the start's, at this recipe's ranks. Returns them as they were stored."""
         stored = MatchedEncoder(weights.restorer, earlier.new_source())
         start.load_into(stored, name)
         carry_over(stored.source, weights.source, earlier.settings.strength)
@@ -207,32 +207,28 @@ def train_joint(recipe: Recipe, splits: Splits, output: Path, options: RunOption
         rained_on = [Sighting(*each, recipe.weather) for each in zip(items, read_labels(items), strict=True)]
         sightings = Sightings.in_order(rained_on, job.schedule)
     captions = digest([each.captions for each in sightings.all])
-    builds_on = [backbone.encoder_id, fingerprint(inherit(encoder, "match")), captions]
+    builds_on = [backbone.encoder_id, fingerprint(refit(encoder, "match")), captions]
     if start.has("style"):
         carry_over(earlier.get_submodule("style"), style)
     stage = JointStage(encoder, style, backbone, sightings, job.schedule)
     finished = job.run("joint", stage, [each.item.path for each in sightings.all], builds_on)
     job.save(encoder)
     job.save(style, "style")
-    if start.has("restorer") and not job.folder.has("restorer"):
-        start.load_into(restorer := build_restorer(recipe.restorer), "restorer")
-        job.save(restorer, "restorer", start.manifest.stages["restorer"])
-    if start.has("source") and not job.folder.has("source"):
-        inherit(source := MatchedEncoder(None, backbone.new_source()), "source")
-        job.save(source, "source", start.manifest.stages["source"])
-    for name in _TAKEN_ALONG:
-        if start.has(name) and not job.folder.has(name) and not getattr(recipe.train, name):
-            job.take(start, name)
+    refitted: dict[StageName, nn.Module] = {}
+    if start.has("source"):
+        refit(source := MatchedEncoder(None, backbone.new_source()), "source")
+        refitted["source"] = source
+    # A gate and a reader still work after a joint round, but are better trained again if the recipe says how.
+    optional: list[StageName] = ["gate", "reader"]
+    job.take(start, ["restorer", "source", *(name for name in optional if not getattr(recipe.train, name))], refitted)
     return finished
 
 
-FROM_PAIRS: dict[str, Callable[[Recipe, Pairs, Path, RunOptions], bool]] = {
+TRAINERS: dict[str, Callable[[Recipe, Any, Path, RunOptions], bool]] = {
+    "target": train_target,
     "restorer": train_restorer,
     "match": train_match,
     "source": partial(train_match, restore=False),
-}
-_FROM_CAPTIONS = {
-    "target": train_target,
     "joint": train_joint,
     "gate": train_gate,
     "style": train_style,

@@ -1,4 +1,4 @@
-"""The n-gram metrics, BLEU and CIDEr-D, computed for all images at once on integer arrays."""
+"""The metrics of shared words: BLEU and CIDEr-D, for all images at once on integer arrays, and ROUGE-L."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import numpy as np
 ORDERS = 4
 BLEU_COLUMNS = 2 * ORDERS + 2
 CIDER_SIGMA = 6.0  # words
+ROUGE_BETA = 1.2
 _SHIFT = 32  # Two ids are packed into one int64 key.
 _LOW = (1 << _SHIFT) - 1
 
@@ -132,3 +133,29 @@ def _find(sorted_keys: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.nda
 
 def _norms(counts: _Counts, idf: np.ndarray, sentences: int) -> np.ndarray:
     return np.sqrt(np.bincount(counts.sentence, (counts.count * idf) ** 2, sentences))
+
+
+def rouge_l(candidate: Tokens, references: Sequence[Tokens]) -> float:
+    """As in the COCO scorer, the F-measure of the best precision and the best recall, each from any reference."""
+    positions: dict[str, int] = {}
+    for index, word in enumerate(candidate):
+        positions[word] = positions.get(word, 0) | 1 << index
+    longest, recall = 0, 0.0
+    for reference in references:
+        if common := _common_length(positions, len(candidate), reference):
+            longest = max(longest, common)
+            recall = max(recall, common / len(reference))
+    if not longest:
+        return 0.0
+    precision = longest / len(candidate)
+    return (1 + ROUGE_BETA**2) * precision * recall / (recall + ROUGE_BETA**2 * precision)
+
+
+def _common_length(positions: dict[str, int], length: int, reference: Tokens) -> int:
+    """The longest common subsequence, bit-parallel: a zero bit marks a step up in the usual table's row."""
+    row = full = (1 << length) - 1
+    for word in reference:
+        if word in positions:
+            hits = row & positions[word]
+            row = (row + hits) | (row - hits)
+    return length - (row & full).bit_count()
