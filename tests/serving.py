@@ -59,9 +59,15 @@ class FakeCaptioner:
             raise RuntimeError("secret detail")
         yield from (self._result(number, method, prompt, detail) for number in numbers)
 
-    def ask(self, image, prompts, *, method):
+    def ask(self, image, prompts, *, method, on_text=None):
         number = load_image(image).getpixel((0, 0))[0]
         self.asked.append((number, list(prompts)))
+        if on_text:  # The rest of the answer is held back, as a batch is.
+            for piece in ("Pho", f"to {number} by"):
+                on_text(piece)
+            assert self.open.wait(60)
+            if number == CRASH:
+                raise RuntimeError("secret detail")
         return [self._result(number, method, prompt) for prompt in prompts]
 
     def _result(self, number, method, prompt, detail=False):

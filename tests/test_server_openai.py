@@ -1,11 +1,13 @@
 """The official client against the real server."""
 
 import base64
+from functools import partial
+from itertools import islice
 
 import httpx
 import openai
 import pytest
-from serving import photo, serving
+from serving import CRASH, photo, serving, until
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +80,60 @@ def test_a_stream_stops_at_max_tokens_and_ends_with_usage(client):
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "Photo 5"
     assert chunks[-1].choices[0].finish_reason == "length"
     assert last.choices == [] and last.usage is not None
+
+
+def streamed(client, number, question, **options):
+    messages = [user(image(photo(number)), text(question))]
+    return client.chat.completions.create(model="raincap", messages=messages, stream=True, **options)
+
+
+def contents(chunks):
+    return [chunk.choices[0].delta.content or "" for chunk in chunks]
+
+
+@pytest.mark.parametrize("question", ["Who is there?", "Describe this image in detail."])
+def test_chunks_arrive_before_the_answer_is_whole(client, server, question):
+    with server.captioner.held():
+        chunks = streamed(client, 5, question, timeout=10)
+        assert contents(islice(chunks, 3)) == ["", "Pho", "to 5 by"]
+    *rest, last = chunks
+    assert (contents(rest), last.choices[0].finish_reason) == ([f" matched asked {question}"], "stop")
+    assert last.caption == f"Photo 5 by matched asked {question}"
+
+
+@pytest.mark.parametrize("limit", range(1, 8))
+def test_max_tokens_cuts_an_answer_that_comes_in_pieces(client, limit):
+    chunks, words = (
+        list(streamed(client, 5, "Who?", max_tokens=limit)),
+        ["Photo", "5", "by", "matched", "asked", "Who?"],
+    )
+    assert "".join(contents(chunks)) == " ".join(words[:limit])
+    assert chunks[-1].choices[0].finish_reason == ("length" if limit < len(words) else "stop")
+
+
+@pytest.mark.parametrize("question", ["", "Describe this image.", "Is it wet?"])
+def test_an_answer_that_cannot_come_in_pieces_still_shares_a_batch(client, server, question):
+    server.captioner.batches.clear()
+    list(streamed(client, 6, question))
+    assert server.captioner.batches == [[6]]
+
+
+def test_a_failure_part_way_reaches_the_client_and_its_cause_only_the_log(client, caplog):
+    chunks = streamed(client, CRASH, "Who?")
+    assert contents(islice(chunks, 2)) == ["", "Pho"]
+    with pytest.raises(openai.APIError, match="Its log has the cause"):
+        list(chunks)
+    assert "secret detail" in caplog.text
+
+
+def test_a_client_that_hangs_up_part_way_frees_its_place(client, server, caplog):
+    with server.captioner.held():
+        with streamed(client, 5, "Who?") as chunks:
+            next(chunks)
+        held = partial(server.service.metrics.registry.get_sample_value, "raincap_requests_held")
+        until(lambda: held() == server.service.unanswered == 0)
+    assert "".join(contents(streamed(client, 6, "Who?"))) == "Photo 6 by matched asked Who?"
+    assert not caplog.text
 
 
 def test_the_model_may_be_missing_and_broken_json_is_explained(server):

@@ -18,8 +18,7 @@ from starlette.staticfiles import StaticFiles
 from raincap.distribution import installed
 from raincap.errors import RaincapError, report
 from raincap.server import chat, site, uploads
-from raincap.server.middleware import Access, Admission, Outgoing
-from raincap.server.problems import explain_failures
+from raincap.server.middleware import Access, Admission, Outgoing, explain_failures
 from raincap.server.service import Service
 from raincap.server.settings import Settings
 

@@ -93,6 +93,11 @@ class ChatRequest(BaseModel):
                 texts += message.texts()
         return "\n".join(texts) or None
 
+    def within_limit(self, text: str) -> str:
+        """Its first words, as many as the request allows."""
+        words, limit = re.findall(r"\s*\S+", text), self.max_completion_tokens or self.max_tokens or 0
+        return "".join(words[:limit]) if 0 < limit < len(words) else text
+
     def wanted_schema(self) -> dict[str, Any] | None:
         if self.response_format is None or self.response_format.type == "text":
             return None

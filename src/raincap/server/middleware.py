@@ -1,17 +1,21 @@
-"""The layers around every route: each answer is counted, only welcome callers get in, and memory is bounded."""
+"""The layers around every route: they count answers, admit callers, bound memory, and give each failure one shape."""
 
 import asyncio
 import math
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 from urllib.parse import urlsplit
 
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, ValidationError
 from starlette.datastructures import Headers, MutableHeaders
-from starlette.responses import Response
+from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from raincap.server.problems import problem
+from raincap.errors import NotInstalledError, UsageError, one_line
 from raincap.server.service import Service
 from raincap.server.settings import Settings, is_loopback
 from raincap.server.worker import Metrics
@@ -22,6 +26,49 @@ _HEADERS = {
     "Cache-Control": "no-cache",
 }
 _PUBLIC = ("/", "/docs", "/openapi.json", "/health")
+
+
+class Cause(BaseModel):
+    message: str
+    type: str
+
+
+class Problem(BaseModel):
+    error: Cause
+
+
+DOCUMENTED: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": Problem, "description": "The request is wrong, and `error.message` says how."},
+    503: {"model": Problem, "description": "The queue is full. Try again after `Retry-After` seconds."},
+}
+
+
+def problem(status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
+    """In OpenAI's shape, so that their clients show the cause."""
+    cause = Cause(message=one_line(message), type="server_error" if status >= 500 else "invalid_request_error")
+    return Response(Problem(error=cause).model_dump_json(), status, headers, "application/json")
+
+
+def explain_failures(app: FastAPI) -> None:
+    for kind in (HTTPException, RequestValidationError, ValidationError, UsageError, NotInstalledError, Exception):
+        app.add_exception_handler(kind, explain)
+
+
+async def explain(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return problem(error.status_code, error.detail, error.headers)
+    if isinstance(error, RequestValidationError | ValidationError):
+        first = error.errors()[0]  # Never its input, which may be megabytes of image.
+        if first["loc"] == ("body",) and "json" not in request.headers.get("content-type", "").lower():
+            return problem(400, "Send the body as JSON, with the header 'Content-Type: application/json'.")
+        place = ".".join(str(step) for step in first["loc"] if step != "query")
+        return problem(400, f"{place[:200] or 'body'}: {first['msg']}")
+    if isinstance(error, UsageError):
+        return problem(400, str(error))
+    if isinstance(error, NotInstalledError):
+        return problem(501, str(error))
+    # uvicorn logs the error and drops the connection, so the client must not send on it again.
+    return problem(500, "The server failed on this request. Its log has the cause.", {"Connection": "close"})
 
 
 class Outgoing:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
@@ -25,6 +26,8 @@ from raincap.server.worker import Ask, Metrics, Outcome, Worker
 if TYPE_CHECKING:
     from raincap.captioner import Captioner
     from raincap.derainer import Derainer
+
+OnText = Callable[[str], Any]
 
 # A library's own words, which mean nothing to whoever sent the photo.
 _DECODER_WORDS = re.compile(r"(?:(?<=cut off)|(?<=decoder)) \(.*\)$", re.DOTALL)
@@ -64,12 +67,24 @@ class Service:
         return rounded(await self._run(request, photo, lambda: self.worker.caption(photo.content, ask)))
 
     async def ask(
-        self, request: Request, photos: Sequence[Photo], method: str, prompts: Sequence[str | None]
+        self,
+        request: Request,
+        photos: Sequence[Photo],
+        method: str,
+        prompts: Sequence[str | None],
+        on_text: OnText | None = None,
     ) -> dict[str | None, Caption]:
-        """A result for each prompt, about one photo or the frames of one event. None asks for the caption."""
+        """A result for each prompt, about one photo or the frames of one event. None asks for the caption.
+
+        `on_text` gets the pieces of an open answer about one photo as they come, on the worker's thread.
+        """
         asked = [sentences.Request(prompt) for prompt in prompts]  # A bad prompt is refused before it waits its turn.
-        if len(photos) == len(prompts) == 1:  # This can share a batch.
-            return {prompts[0]: await self.caption(request, photos[0], Ask(method, asked[0]))}
+        if len(photos) == len(prompts) == 1:
+            # A beam search knows a caption's first word only with its last, so that may as well share a batch.
+            if not on_text or asked[0].is_yes_or_no or asked[0].understood() == sentences.Request():
+                return {prompts[0]: await self.caption(request, photos[0], Ask(method, asked[0]))}
+            alone = partial(self._captioner.ask, photos[0].content, prompts, method=method, on_text=on_text)
+            return {prompts[0]: rounded((await self._run(request, photos[0], lambda: self.worker.call(alone)))[0])}
         deadline, contents = time.monotonic() + self.settings.frames_seconds, [photo.content for photo in photos]
         chosen = await self._wait(request, self._checker.submit(frames.choose, contents))
 
