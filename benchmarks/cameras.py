@@ -195,12 +195,12 @@ class StandIn:
     def sketch(self, photo: Image.Image) -> np.ndarray:
         return to_float(photo.resize((16, 9), Image.Resampling.BOX))
 
-    def caption(self, photo: Image.Image, *, method: str, **_: object) -> Caption:
+    def ask(self, photo: Image.Image, _: object, *, method: str) -> list[Caption]:
         time.sleep(2)
         quiet, event = (np.std(self.sketch(photo) - known) for known in self.known)
-        return Caption(
-            "The event." if event < quiet else "Quiet.", method, tags=dict.fromkeys(TAGS, float(event < quiet))
-        )
+        return [
+            Caption("An event." if event < quiet else "Quiet.", method, tags=dict.fromkeys(TAGS, float(event < quiet)))
+        ]
 
 
 def read_rows(path: Path) -> list[dict]:

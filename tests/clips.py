@@ -41,6 +41,10 @@ class ColourNamer:
         text = min(COLOURS, key=lambda name: np.abs(centre - COLOURS[name]).sum())
         return Caption(text, options["method"], visibility=0.5)
 
+    def ask(self, photo, prompts, *, method):
+        self.prompts = prompts
+        return [self.caption(photo, method=method) for _ in prompts]
+
     def stream(self, photos, **options):
         return (self.caption(photo, **options) for photo in photos)
 

@@ -17,6 +17,7 @@ from watchers import Lookout, read_rows, upload
 
 import raincap
 from raincap.cameras.settings import gather, slug
+from raincap.model.sentences import Request
 
 ROOT = Path(__file__).parents[1]
 CONFIG = """every = 5
@@ -56,6 +57,21 @@ def test_the_command_runs_a_file(flags, speed, tmp_path, monkeypatch):
     rows = {row["camera"]: row for row in read_rows(tmp_path / "rows.jsonl")}
     assert (rows["road"]["event"], rows["Tür"]["alerts"], loaded["speed"]) == ("offline", ["flood", "blue"], speed)
     assert rows["Tür"]["answers"] == {"Is it blue?": {"answer": "Yes.", "probability": 0.8}}
+
+
+@pytest.mark.parametrize(
+    "line, flags, engine",
+    [("", [], "auto"), ("engine = 'torch'", [], "torch"), ("engine = 'torch'", ["--engine", "onnx"], "onnx")],
+)
+def test_the_engine_and_the_prompts_reach_the_model(line, flags, engine, tmp_path, monkeypatch):
+    loaded, model = {}, Lookout()
+    monkeypatch.setitem(vars(raincap), "load", lambda _, **options: loaded.update(options) or model)
+    (config := tmp_path / "cameras.toml").write_text(
+        f"{line}\ndetail = true\nquestions = 'Who?'\ncameras.gate.source = 'gate'"
+    )
+    upload(tmp_path / "gate", "a.jpg", BLUE)
+    assert run_in_process("watch", "--config", config, "--count", 1, *flags) == 0
+    assert (loaded["engine"], model.prompts) == (engine, [Request(None, detail=True), "Who?"])
 
 
 @pytest.mark.parametrize(

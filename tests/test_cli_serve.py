@@ -7,11 +7,15 @@ import signal
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import httpx
 import pytest
 from conftest import draw_scene, run_in_process
 from PIL import Image
+
+import raincap
 
 
 def test_the_server_answers_as_the_commands_do_and_stops_cleanly(tiny_model, tmp_path, capsys):
@@ -54,6 +58,15 @@ def test_the_photo_that_warms_the_model_reaches_its_networks():
 
     with serving(Watched()) as server:
         assert [is_blank(load_image(photo)) for photo in server.captioner.photos] == [False]
+
+
+def test_the_engine_is_chosen_for_the_captioner_and_the_restorer(monkeypatch):
+    engines, model = [], SimpleNamespace(folder=SimpleNamespace(has=lambda stage: True))
+    for name in ("load", "load_restorer"):
+        monkeypatch.setitem(vars(raincap), name, lambda _, *, engine, **__: engines.append(engine) or model)
+    monkeypatch.setattr("raincap.server.app.Server", Mock())
+    assert run_in_process("serve", "--port", 0, "--engine", "torch") == 0
+    assert engines == ["torch", "torch"]
 
 
 def test_a_port_in_use_is_reported_before_the_model_is_looked_for(capsys):

@@ -27,12 +27,12 @@ class Lookout(ColourNamer):
         return replace(caption, weather="rain", tags={tag: 0.9 if tag in (seen, "rain") else 0.02 for tag in TAGS})
 
     def ask(self, photo, prompts, *, method):
-        def answer(prompt):
-            caption = self.caption(photo, method=method)
-            text, probability = ("Yes.", 0.8) if caption.text in (prompt or "") else ("No.", 0.1)
-            return replace(caption, text=text, scene=text, probability=probability) if prompt else caption
+        def answer(question):
+            text, probability = ("Yes.", 0.8) if caption.text in question else ("No.", 0.1)
+            return replace(caption, text=text, scene=text, probability=probability)
 
-        return [answer(prompt) for prompt in prompts]
+        caption = super().ask(photo, prompts, method=method)[0]
+        return [caption, *map(answer, prompts[1:])]
 
 
 def until(condition):

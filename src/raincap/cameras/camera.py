@@ -6,21 +6,18 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
-
-from PIL import Image
+from typing import Any
 
 from raincap.cameras.feeds import ChosenFrame
 from raincap.cameras.settings import OFFLINE, CameraSettings, Rule
+from raincap.captioner import Captioner
 from raincap.errors import one_line
 from raincap.facts import THRESHOLD, named_in
 from raincap.model.caption import Caption
+from raincap.model.sentences import Request
 from raincap.outputs.rows import Row, rounded, row_of
 from raincap.video.selection import same_words
 from raincap.video.sources import Notice
-
-if TYPE_CHECKING:
-    from raincap.captioner import Captioner
 
 GRACE = 30.0  # seconds for which a camera may be away before the rule "offline" is true
 
@@ -79,10 +76,12 @@ class Camera:
         times = (each.due for each in self._triggers if each.rule.condition != OFFLINE)
         return min((time for time in times if time is not None), default=math.inf)
 
-    def caption_row(self, frame: ChosenFrame, captioner: "Captioner", method: str) -> tuple[Row, bool]:
+    def caption_row(self, frame: ChosenFrame, captioner: Captioner, method: str) -> tuple[Row, bool]:
         """The row for a frame, and whether it is news."""
-        glimpse = frame.glimpse
-        result, answers = self._ask(frame.photo, captioner, method)
+        glimpse, questions = frame.glimpse, self.settings.asked
+        prompts: list[Request | str] = [Request(self.settings.prompt, self.settings.detail), *questions]
+        result, *replies = map(rounded, captioner.ask(frame.photo, prompts, method=method))
+        answers = dict(zip(questions, replies, strict=True))
         row = row_of(result, time=_stamp(glimpse.time), source=glimpse.origin) | {"camera": self.name}
         if glimpse.start is not None:
             row["start"] = round(glimpse.start, 3)
@@ -93,7 +92,7 @@ class Camera:
         if not result.blank:  # A dead picture says neither that the flood is over nor that it is not.
             self._judge(row, self._probabilities(result, answers), glimpse.seconds, result.text)
         holding = [tag for tag, probability in result.tags.items() if probability >= THRESHOLD]
-        said = " ".join([result.text, *holding, *(each.text for each in answers.values())])
+        said = " ".join([result.text, *holding, *(each.text for each in replies)])
         news = glimpse.upload or "alerts" in row or self._said is None or not same_words(self._said, said)
         self._said = said
         return row, news
@@ -109,15 +108,6 @@ class Camera:
         gone = since is not None and (lasting or now - since >= GRACE)
         self._judge(row, {OFFLINE: float(gone)}, now, str(row.get("cause", "")))
         return row, away != was_away or "alerts" in row
-
-    def _ask(self, photo: Image.Image, captioner: "Captioner", method: str) -> tuple[Caption, dict[str, Caption]]:
-        prompt, detail, questions = self.settings.prompt, self.settings.detail, self.settings.asked
-        if questions and not detail:
-            caption, *answers = captioner.ask(photo, [prompt, *questions], method=method)
-        else:
-            caption = captioner.caption(photo, method=method, prompt=prompt, detail=detail)
-            answers = captioner.ask(photo, questions, method=method) if questions else []
-        return rounded(caption), dict(zip(questions, map(rounded, answers), strict=True))
 
     def _probabilities(self, result: Caption, answers: Mapping[str, Caption]) -> dict[str, float]:
         """Of each rule's condition. A model that gives no probability is taken at its word."""

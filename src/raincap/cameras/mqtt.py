@@ -9,10 +9,10 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import parse_qs, unquote
 
-from raincap.cameras.camera import Row
 from raincap.cameras.settings import CameraSettings, slug
 from raincap.errors import UsageError, import_extra
 from raincap.facts import TAGS, THRESHOLD
+from raincap.outputs.rows import Row
 from raincap.video.urls import host_and_path, login, only_host
 
 FIRST_RETRY, LONGEST_RETRY = 1, 30  # seconds

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from PIL import Image
 
@@ -17,13 +17,11 @@ from raincap.cameras.journal import CameraJournal
 from raincap.cameras.mqtt import Mqtt
 from raincap.cameras.settings import Settings, slug
 from raincap.cameras.webhook import Webhook
+from raincap.captioner import Captioner
 from raincap.errors import ImageError, RaincapError, UsageError
 from raincap.storage import atomic_path, locked
 from raincap.video.folders import Folder
 from raincap.video.sources import Mark, Marks, Notice
-
-if TYPE_CHECKING:
-    from raincap.captioner import Captioner
 
 _log = logging.getLogger(__name__)
 
@@ -74,7 +72,7 @@ class Service:
         """Make `run` return after the frame that it is busy with. It takes no lock, so a signal handler may call it."""
         self._stopping = True
 
-    def run(self, captioner: "Captioner", count: int | None = None) -> None:
+    def run(self, captioner: Captioner, count: int | None = None) -> None:
         """Go on until `stop`, or for `count` captions. If every camera is given up, raise the last one's error."""
         for feed in self._feeds.values():
             feed.start()
@@ -91,7 +89,7 @@ class Service:
                 case name, Exception() as error:
                     self._give_up(self._cameras[name], error)
 
-    def _caption(self, camera: Camera, frame: ChosenFrame, captioner: "Captioner") -> bool:
+    def _caption(self, camera: Camera, frame: ChosenFrame, captioner: Captioner) -> bool:
         glimpse = frame.glimpse
         self.failures.pop(camera.name, None)
         try:

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from raincap.choices import Speed
+from raincap.choices import EngineName, Speed
 from raincap.errors import UsageError
 from raincap.facts import TAGS, THRESHOLD
 from raincap.model.sentences import Request
@@ -133,6 +133,7 @@ class Settings(CameraOptions):
     method: Literal["matched", "derained", "source", "plain"] = "matched"
     speed: Speed = "balanced"
     device: str = "auto"
+    engine: EngineName = "auto"
 
     @model_validator(mode="after")
     def _check_receivers(self) -> Self:

@@ -31,6 +31,7 @@ def serve(
     method: common.MethodOption = common.Method.MATCHED,
     speed: common.SpeedOption = common.DEFAULT_SPEED,
     device: common.Device = "auto",
+    engine: common.EngineOption = common.DEFAULT_ENGINE,
 ) -> None:
     """Serve a web page, an upload API and an OpenAI-compatible API."""
     settings = Settings(
@@ -51,6 +52,7 @@ def serve(
         if not settings.on_loopback and api_key is None:
             report(f"anyone who can reach {host} can use this server; set --api-key to prevent that")
         report("loading the model")
-        captioner = raincap.load(model, device=device, speed=speed.value)
-        derainer = raincap.load_restorer(model, device=device) if captioner.folder.has("restorer") else None
+        captioner = raincap.load(model, device=device, speed=speed.value, engine=engine.value)
+        restores = captioner.folder.has("restorer")
+        derainer = raincap.load_restorer(model, device=device, engine=engine.value) if restores else None
         Server(captioner, derainer, settings, listener).serve_until_stopped()

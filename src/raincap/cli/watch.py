@@ -93,6 +93,7 @@ def watch(
     prompt: common.Prompt = None,
     detail: common.Detail = False,
     device: common.Device = "auto",
+    engine: common.EngineOption = common.DEFAULT_ENGINE,
 ) -> None:
     """Follow cameras, caption each whenever its scene changes, and send alerts."""
     from raincap.cameras.service import Service
@@ -105,7 +106,9 @@ def watch(
         events = bool(len(settings.cameras) > 1 or config or output)
     try:
         with _on_terminate(lambda: sys.exit(0)), Service(settings, _show, events=events) as service:
-            captioner = raincap.load(settings.model, device=settings.device, speed=settings.speed)
+            captioner = raincap.load(
+                settings.model, device=settings.device, speed=settings.speed, engine=settings.engine
+            )
             with _on_terminate(service.stop):
                 service.run(captioner, count)
     except KeyboardInterrupt:

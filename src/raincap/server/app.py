@@ -7,7 +7,6 @@ import socket
 import threading
 import time
 from contextlib import closing
-from typing import TYPE_CHECKING
 
 import uvicorn
 from fastapi import FastAPI
@@ -15,16 +14,14 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.staticfiles import StaticFiles
 
+from raincap.captioner import Captioner
+from raincap.derainer import Derainer
 from raincap.distribution import installed
 from raincap.errors import RaincapError, report
 from raincap.server import chat, site, uploads
 from raincap.server.middleware import Access, Admission, Outgoing, explain_failures
 from raincap.server.service import Service
 from raincap.server.settings import Settings
-
-if TYPE_CHECKING:
-    from raincap.captioner import Captioner
-    from raincap.derainer import Derainer
 
 
 def create_app(service: Service) -> FastAPI:
@@ -82,7 +79,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 class Server(uvicorn.Server):
     def __init__(
-        self, captioner: "Captioner", derainer: "Derainer | None", settings: Settings, listener: socket.socket
+        self, captioner: Captioner, derainer: Derainer | None, settings: Settings, listener: socket.socket
     ) -> None:
         self.service, self.listener = Service(captioner, derainer, settings), listener
         self.ready = threading.Event()

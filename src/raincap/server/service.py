@@ -8,12 +8,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import numpy as np
 from fastapi import Depends, HTTPException, Request
 from PIL import Image
 
+from raincap.captioner import Captioner
+from raincap.derainer import Derainer
 from raincap.errors import ImageError, UsageError
 from raincap.media.images import load_image
 from raincap.model import sentences
@@ -22,10 +24,6 @@ from raincap.outputs.rows import rounded
 from raincap.server import frames
 from raincap.server.settings import Settings
 from raincap.server.worker import Ask, Metrics, Outcome, Worker
-
-if TYPE_CHECKING:
-    from raincap.captioner import Captioner
-    from raincap.derainer import Derainer
 
 OnText = Callable[[str], Any]
 
@@ -42,7 +40,7 @@ class Photo:
 
 
 class Service:
-    def __init__(self, captioner: "Captioner", derainer: "Derainer | None", settings: Settings) -> None:
+    def __init__(self, captioner: Captioner, derainer: Derainer | None, settings: Settings) -> None:
         self.settings, self.derainer, self.methods = settings, derainer, captioner.methods
         self.metrics = Metrics()
         self.unanswered = 0  # requests that wait for the checker or the worker

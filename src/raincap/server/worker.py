@@ -5,15 +5,14 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from raincap.captioner import Captioner
 from raincap.errors import UsageError
+from raincap.model.caption import Caption
 from raincap.model.sentences import Request
-
-if TYPE_CHECKING:
-    from raincap.captioner import Caption, Captioner
 
 Outcome = TypeVar("Outcome")
 
@@ -59,7 +58,7 @@ class _Job:
 class Worker:
     """Takes the oldest job, and with it the later ones that ask the same. A cancelled job is skipped."""
 
-    def __init__(self, captioner: "Captioner", batch_size: int, metrics: Metrics) -> None:
+    def __init__(self, captioner: Captioner, batch_size: int, metrics: Metrics) -> None:
         self._captioner, self._batch_size, self._metrics = captioner, batch_size, metrics
         self._waiting: list[_Job] = []
         self._changed = threading.Condition()
@@ -72,7 +71,7 @@ class Worker:
     def waiting(self) -> int:
         return len(self._waiting)
 
-    def caption(self, photo: bytes, ask: Ask) -> "Future[Caption]":
+    def caption(self, photo: bytes, ask: Ask) -> Future[Caption]:
         return self._add(_Job(ask, photo))
 
     def call(self, function: Callable[[], Outcome]) -> Future[Outcome]:

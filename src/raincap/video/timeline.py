@@ -4,18 +4,16 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from PIL import Image
 
+from raincap.captioner import Captioner
 from raincap.errors import ImageError, UsageError
+from raincap.model.caption import Caption
 from raincap.video.files import VideoFile, check_interval, sample
 from raincap.video.frames import VideoError
 from raincap.video.scenes import Zone
 from raincap.video.selection import Selector, same_words
-
-if TYPE_CHECKING:
-    from raincap.captioner import Caption, Captioner
 
 _BATCH = 8
 
@@ -25,7 +23,7 @@ class TimedCaption:
     start: float
     """Seconds from the beginning of the video."""
     end: float
-    caption: "Caption"
+    caption: Caption
 
     @property
     def text(self) -> str:
@@ -33,7 +31,7 @@ class TimedCaption:
 
 
 def caption_video(
-    captioner: "Captioner",
+    captioner: Captioner,
     path: str | os.PathLike[str],
     *,
     every: float = 1.0,

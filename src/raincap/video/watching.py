@@ -6,9 +6,10 @@ from contextlib import closing
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from raincap.captioner import Captioner
 from raincap.errors import UsageError
+from raincap.model.caption import Caption
 from raincap.video.files import check_interval
 from raincap.video.folders import Folder
 from raincap.video.frames import VideoError
@@ -17,9 +18,6 @@ from raincap.video.selection import Selector, same_words
 from raincap.video.streams import Stream
 from raincap.video.urls import without_secrets
 
-if TYPE_CHECKING:
-    from raincap.captioner import Caption, Captioner
-
 
 @dataclass(frozen=True)
 class LiveCaption:
@@ -27,7 +25,7 @@ class LiveCaption:
     """When the frame arrived, or its file was written."""
     source: str
     """The file, or the camera's name without its password."""
-    caption: "Caption"
+    caption: Caption
     start: float | None = None
     """Seconds into the file, if that is a clip."""
 
@@ -57,7 +55,7 @@ def find_source(
 
 
 def watch(
-    captioner: "Captioner",
+    captioner: Captioner,
     source: str | os.PathLike[str],
     *,
     every: float = 1.0,
