@@ -49,7 +49,7 @@ def test_the_photo_that_warms_the_model_reaches_its_networks():
     from serving import FakeCaptioner, serving
 
     from raincap.media.images import load_image
-    from raincap.model.confidence import is_blank
+    from raincap.model.pixels import is_blank
 
     class Watched(FakeCaptioner):
         def stream(self, images, **options):

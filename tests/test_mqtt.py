@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 from clips import BLUE, GREEN, RED, self_signed
@@ -100,8 +101,7 @@ def test_a_camera_becomes_a_device_and_is_unavailable_when_it_or_raincap_is(brok
     class Wordy(Lookout):
         def ask(self, *given, **options):
             caption, answer = super().ask(*given, **options)
-            caption.text += " ü" * 200
-            return caption, answer
+            return replace(caption, text=caption.text + " ü" * 200), answer
 
     broker.start()
     with broker.subscriber() as heard:
