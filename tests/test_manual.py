@@ -205,7 +205,8 @@ def test_the_researcher_s_walk_through(tiny_default, tiny_resnet, capsys):
             photo, captions = draw_scene(number)
             photo.save(f"my-set/images/{number}.png")
             print(json.dumps({"file_name": f"images/{number}.png", "text": captions}), file=rows)
-    quick = {"--minutes 30": "--steps 1", "smoke": f"smoke --steps 1 --set backbone.name={tiny_resnet.as_posix()}"}
+    quick = {"--minutes 30": "--steps 1", "evaluate my-set/": "evaluate my-set/ --limit 3"}
+    quick |= {"smoke": f"smoke --steps 1 --set backbone.name={tiny_resnet.as_posix()}"}
     follow(steps_of(ROOT / "docs/research.md"), quick)
     printed = capsys.readouterr().out
     assert [
@@ -232,7 +233,9 @@ def test_the_developer_s_walk_through(tiny_default, monkeypatch, capfd):
             thread.join(60)
 
     monkeypatch.setattr(Server, "serve_until_stopped", go_on_in_a_second_terminal)
-    shutil.copytree(ROOT / "examples", "examples")
+    Path("examples").mkdir()
+    for number, name in enumerate(("fog.jpg", "rain.png")):
+        draw_scene(number)[0].save(f"examples/{name}")
     follow(steps, {"raincap serve": "raincap serve --port 0"})
     printed = capfd.readouterr().out
     assert "ok:" in printed and "failed: gone.jpg" in printed and printed.count('"doubt"') == 2
