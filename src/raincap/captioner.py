@@ -237,7 +237,7 @@ class Captioner:
         self, outcomes: list[Seen | ImageError], method: Method, request: Request
     ) -> list[Caption | ImageError]:
         seen = [each for each in outcomes if isinstance(each, Seen) and not each.photo.blank]
-        features = method.encode([each.photo for each in seen]) if seen else np.empty(0)
+        features: np.ndarray = method.encode([each.photo for each in seen]) if seen else np.empty(0)
         said = zip(self.engine.describe(features, request) if seen else [], seen, features, strict=True)
         results = (self.result(*each, request, method.name) for each in said)
 

@@ -107,7 +107,7 @@ def _quantise(weight: np.ndarray, rotation: np.ndarray) -> tuple[np.ndarray, np.
 
 def _hadamard(size: int) -> np.ndarray:
     """Sylvester's matrix, orthonormal, with its rows' signs scrambled so that a constant input is spread out too."""
-    matrix = np.ones((1, 1))
+    matrix: np.ndarray = np.ones((1, 1))
     while len(matrix) < size:
         matrix = np.kron([[1, 1], [1, -1]], matrix)
     signs = np.random.RandomState(0).choice([-1, 1], (size, 1))  # This generator's numbers never change.

@@ -23,7 +23,8 @@ def _pairs_by_likeness(patches: np.ndarray) -> list[tuple[int, int]]:
     side = math.isqrt(len(patches))
     centred = patches - patches.mean(1, keepdims=True)
     normed = centred / np.sqrt(np.einsum("nd,nd->n", centred, centred) / patches.shape[1] + 1e-5)[:, None]
-    columns, pairs = np.arange(len(patches)) % side, []
+    columns = np.arange(len(patches)) % side
+    pairs: list[tuple[float, int, int]] = []
     for down, across in _NEIGHBOURS:
         step = down * side + across
         likeness = np.einsum("nd,nd->n", normed[: len(normed) - step], normed[step:])

@@ -179,7 +179,7 @@ class ResultsFile(Destination):
             )
         pairs = {name: (json.dumps(before.get(name)), json.dumps(now)) for name, now in self._settings.items()}
         changes = {name: f"{name} {was} (now {now})" for name, (was, now) in pairs.items() if was != now}
-        upgraded = before.get("model") in predecessors and changes.pop("model", None)
+        upgraded = before.get("model") in predecessors and bool(changes.pop("model", ""))
         if changes:
             raise UsageError(f"{self._name} was made with {', '.join(changes.values())}; {_START_AFRESH}")
         if upgraded:

@@ -103,7 +103,7 @@ async def _stream(
     async def work() -> None:
         loop = asyncio.get_running_loop()
         try:
-            news.put_nowait(await answer(partial(loop.call_soon_threadsafe, news.put_nowait)))
+            news.put_nowait(await answer(lambda piece: loop.call_soon_threadsafe(news.put_nowait, piece)))
         except Exception as error:
             news.put_nowait(error)
 

@@ -140,7 +140,7 @@ def _covered(zones: Sequence[Zone]) -> Cells:
 def _details(frames: Iterable[Map], watched: Cells, reach: float) -> list[Map]:
     """In each frame, how each watched cell differs from the watched ones around it. Nothing leaks in from others."""
     weight = np.dstack([watched] * 3).astype(np.float32)
-    around = np.maximum(blur(weight, reach), 1e-6)
+    around: Map = np.maximum(blur(weight, reach), 1e-6)
     return [(each - blur(each * weight, reach) / around) * weight for each in frames]
 
 
