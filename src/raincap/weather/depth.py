@@ -1,4 +1,4 @@
-"""Depth with no download: a guess that follows the photo's edges. 1 is the farthest point."""
+"""Depth from inverse depth, or with no download from a guess that follows the photo's edges. 1 is the farthest."""
 
 import cv2
 import numpy as np
@@ -6,7 +6,10 @@ import numpy as np
 from raincap.weather.equation import Pixels
 from raincap.weather.image_ops import blur, resize, smooth_noise
 
+RECOMMENDED_MODEL = "depth-anything/Depth-Anything-V2-Small-hf"
+
 _GRID = 96
+_NEAREST = 0.1  # Inverse depth has no unit, so its nearest point is put at this share of its farthest.
 
 
 def prior_depth(clean: Pixels, rng: np.random.Generator) -> Pixels:
@@ -30,6 +33,12 @@ def varied_depth(clean: Pixels, rng: np.random.Generator) -> Pixels:
     blend = np.tensordot(weights, [_stretch(guess) for guess in guesses], 1)
     shaped = _stretch(blend) ** rng.uniform(0.6, 1.8)
     return _finish(shaped.astype(np.float32), rng.uniform(0.15, 1) ** 2, small, clean)
+
+
+def from_inverse(inverse: Pixels) -> Pixels:
+    """Depth from inverse depth of unknown scale and offset."""
+    nearness = (inverse - inverse.min()) / max(float(np.ptp(inverse)), 1e-12)
+    return (1 / (1 + (1 / _NEAREST - 1) * nearness)).astype(np.float32)
 
 
 def _standing_regions(small: Pixels, rng: np.random.Generator) -> Pixels:

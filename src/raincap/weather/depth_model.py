@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoImageProcessor, AutoModelForDepthEstima
 from raincap import hub
 from raincap.errors import ImageError, ModelError
 from raincap.networks.pixels import find_device
-from raincap.weather.depth_sources import RECOMMENDED_MODEL, from_inverse
+from raincap.weather.depth import RECOMMENDED_MODEL, from_inverse
 from raincap.weather.equation import Pixels
 
 # What each family predicts, unless its config says. Relative depth is inverse: larger is nearer.

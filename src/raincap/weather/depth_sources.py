@@ -16,15 +16,13 @@ from raincap.errors import ImageError, UsageError, is_out_of_memory
 from raincap.media.files import composed, is_hidden
 from raincap.media.formats import HEADER_BYTES, SUFFIXES, identify
 from raincap.media.images import MAX_PIXELS, count_pixels, load_image
+from raincap.weather.depth import RECOMMENDED_MODEL, from_inverse
 from raincap.weather.equation import Pixels
 
 # Gives a 2-D map of any size that is larger where the scene is farther, or None for the built-in prior.
 DepthSource = Callable[[Image.Image, Path], Pixels | None]
 
-RECOMMENDED_MODEL = "depth-anything/Depth-Anything-V2-Small-hf"
-
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_NEAREST = 0.1  # Inverse depth has no unit, so its nearest point is put at this share of its farthest.
 _ARRAYS = (".npy", ".npz", ".pfm")  # In order of preference, and all before an image, which may be a preview.
 _GREY_SLACK = 8  # 8-bit levels by which lossy compression may part the channels of a grey map.
 
@@ -47,12 +45,6 @@ def open_depth(spec: str, *, bright_is_near: bool = False, device: str = "cpu") 
     from raincap.weather.depth_model import DepthModel  # Imports torch.
 
     return DepthModel(spec, device)
-
-
-def from_inverse(inverse: Pixels) -> Pixels:
-    """Depth from inverse depth of unknown scale and offset."""
-    nearness = (inverse - inverse.min()) / max(float(np.ptp(inverse)), 1e-12)
-    return (1 / (1 + (1 / _NEAREST - 1) * nearness)).astype(np.float32)
 
 
 def _prior(photo: Image.Image, path: Path) -> None:
