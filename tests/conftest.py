@@ -18,6 +18,14 @@ os.environ["HF_ASSETS_CACHE"] = str(Path(__file__).parents[1] / ".pytest_cache" 
 
 COLOURS = {"red": (220, 30, 30), "green": (30, 180, 40), "blue": (30, 50, 220), "yellow": (240, 220, 20)}
 
+# These files take longest, and start in this order, so that neither worker is left alone with one at the end.
+SLOWEST = ("real_models", "export", "training", "evaluate", "ray", "adapt", "quality", "server_page", "captioner")
+
+
+def pytest_collection_modifyitems(items):
+    places = {f"test_{name}": place for place, name in enumerate(SLOWEST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+
 
 def draw_scene(number, size=(64, 48)):
     """A coloured shape on a textured ground, and five captions that say so."""
