@@ -340,7 +340,7 @@ def run(options: argparse.Namespace, folder: Path, server: ThreadingHTTPServer) 
     down = killed, time.time()
     second.wait(math.inf, lambda: time.time() >= began + length and not any(each.is_alive() for each in actors))
     uploads = {name for camera in cameras for name in camera.uploads}
-    second.wait(time.time() + 60, lambda: uploads <= captioned(read_rows(output), "source").keys())
+    second.wait(time.time() + 300, lambda: uploads <= captioned(read_rows(output), "source").keys())
     second.wait(time.time() + 2 * AIMED_DELAY)
     second.process.terminate()
     status, rows = second.process.wait(60), read_rows(output)

@@ -98,6 +98,12 @@ def test_a_cameras_wrong_clock_costs_few_frames(clock, least):
     assert len(decoded(0.01, clock)) >= least
 
 
+def test_motion_jpeg_whose_times_are_only_guessed_loses_no_frame_and_gets_no_warning(caplog):
+    pace, arrivals = streams.Pace("gate"), np.cumsum(np.random.default_rng(0).exponential(0.1, 6000))
+    packets = (SimpleNamespace(pts=number, time_base=1 / 25, is_keyframe=True) for number in range(6000))
+    assert not any(map(pace.skips, packets, arrivals)) and not caplog.text
+
+
 @pytest.mark.parametrize("scheme", ["http", "rtsp"])
 def test_a_wrong_password_stops_it_and_is_never_shown(scheme, caplog, capfd):
     caplog.set_level(logging.DEBUG, logger="libav")

@@ -41,17 +41,19 @@ class Pace:
     """While decoding is behind the camera, only key frames are decoded. Or else the delay would grow without end."""
 
     def __init__(self, name: str) -> None:
-        self._name, self._warned = name, False
+        self._name, self._skipped, self._warned = name, False, False
         self._on_time = math.inf  # our clock less the camera's, for the packet that came soonest
         self._lag = 0.0  # at the last key frame
 
     def skips(self, packet: Any, now: float) -> bool:
         if not packet.is_keyframe or packet.pts is None:
-            return self._lag > MOST_LAG and packet.size > 0
+            skipped = self._lag > MOST_LAG and packet.size > 0
+            self._skipped |= skipped
+            return skipped
         offset = now - float(packet.pts * packet.time_base)
         if MOST_LAG < self._lag <= offset - self._on_time:  # Skipping gained nothing, so the camera's clock is slow.
             self._on_time = offset
-        elif self._lag > MOST_LAG and not self._warned:
+        elif self._lag > MOST_LAG and self._skipped and not self._warned:
             self._warned = True
             _log.warning("%s: decoding falls behind, so frames are skipped; try its smaller stream", self._name)
         self._on_time = min(self._on_time, offset)
