@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 import threading
 import tomllib
 from pathlib import Path
@@ -198,7 +199,8 @@ def test_the_alt_text_writer_s_walk_through(model, tmp_path, monkeypatch):
         assert restored.format == "JPEG"
 
 
-def test_the_researcher_s_walk_through(tiny_default, tiny_resnet, capsys):
+def test_the_researcher_s_walk_through(tiny_default, tiny_resnet, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "nltk", None)  # WordNet takes seconds to load, and METEOR has its own tests.
     Path("my-set/images").mkdir(parents=True)
     with Path("my-set/metadata.jsonl").open("w") as rows:
         for number in range(10):
