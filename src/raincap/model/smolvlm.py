@@ -109,7 +109,8 @@ class SmolVLMFiles:
         self.head = "lm_head" if "lm_head.weight" in self.checkpoint.shapes else EMBEDDINGS
 
         side, patch = self.vision.image_size, self.vision.patch_size
-        self.quick_size = round(_SMALL_SIDE * side / patch) * patch if speed == "fastest" else side
+        self.small_size = round(_SMALL_SIDE * side / patch) * patch
+        self.quick_size = self.small_size if speed == "fastest" else side
         self.merges_after = self.vision.num_hidden_layers // 3  # blocks
         fewer = min(settings.keep, max(_LEAST_SHARE, _MERGED_SHARE * settings.keep))
         self.keep = {"balanced": settings.keep, "fast": fewer}.get(speed, 1.0)  # of the source encoder's patches

@@ -16,15 +16,23 @@ def quickest_type(device: torch.device) -> torch.dtype:
 
 
 class Frozen:
-    """A linear layer that takes and gives float32, whatever it multiplies in. Gradients reach only its input."""
+    """A linear layer that takes and gives float32, whatever it multiplies in. Gradients reach only its input.
+
+    In mixed precision it gives that precision's type, and keeps its weights in it, which PyTorch would cast anew.
+    """
 
     def __init__(self, layer: Layer, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         weight, bias = layer
         self.weight = torch.as_tensor(weight, dtype=dtype, device=device)
         self.bias = None if bias is None else torch.as_tensor(bias, dtype=dtype, device=device)
+        self._cast: dict[torch.dtype, Tensor] = {}
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        return F.linear(inputs.to(self.weight.dtype), self.weight, self.bias).float()
+        if not torch.is_autocast_enabled(device := inputs.device.type):
+            return F.linear(inputs.to(self.weight.dtype), self.weight, self.bias).float()
+        if (mixed := torch.get_autocast_dtype(device)) not in self._cast:
+            self._cast[mixed] = self.weight.to(mixed)
+        return F.linear(inputs, self._cast[mixed], self.bias)
 
 
 class LowRank(nn.Module):
@@ -38,7 +46,7 @@ class LowRank(nn.Module):
             nn.init.zeros_(parameter)
 
     def forward(self, inputs: Tensor, scale: float = 1.0) -> Tensor:
-        return self.up(self.down(inputs)).mul_(scale)
+        return self.up(self.down(inputs)) if scale == 1 else self.up(self.down(inputs)).mul_(scale)
 
     @torch.no_grad()
     def refit(self, other: "LowRank", scale: float) -> None:

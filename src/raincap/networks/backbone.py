@@ -29,6 +29,7 @@ class View:
     depth: int = 0  # Stop after this many blocks. 0 goes on to the features.
     place: tuple[float, float] = (0.0, 0.0)  # where in the encoder's input a small image lies, 0 to 1
     keep: float = 1.0  # An encoder that can merge its tokens keeps this share of them.
+    whole: bool = False  # A small image is the whole photo, as at the fastest speed, and not a window of it.
 
 
 class Prediction(NamedTuple):
@@ -59,6 +60,10 @@ class Backbone(nn.Module):
     def quick_size(self) -> int:
         """The side that the source encoder, and `encode_clear`, take."""
         return self.input_size
+
+    def seen_at(self, speed: Speed, keep: float) -> tuple[int, View]:
+        """The side and the view with which to train for this speed, where the others keep this share of the tokens."""
+        return self.input_size, View(keep=keep)
 
     def new_source(self) -> nn.Module:
         """The part that matching trains. Passed to `encode` untrained, it changes nothing."""

@@ -81,6 +81,9 @@ class SmolVLM(Backbone):
     def decoder(self) -> Decoder:
         return Decoder(self.model, lambda styled: self.styled if styled else self.language, styled=bool(self.style))
 
+    def seen_at(self, speed: Speed, keep: float) -> tuple[int, View]:
+        return (self.model.small_size, View(whole=True)) if speed == "fastest" else super().seen_at(speed, keep)
+
     def new_source(self) -> nn.Module:
         return self._new_adapters(self.model.source_ranks(), bias=True)
 
@@ -100,7 +103,7 @@ class SmolVLM(Backbone):
 
     def encode(self, images: Tensor, source: nn.Module | None = None, view: View | None = None) -> Tensor:
         if view is not None:  # Training always gives a view.
-            return self.quick(images, _named(source), view, view.keep)
+            return self.quick(images, _named(source), None if view.whole else view, view.keep)
         if source is None:
             return self.target(images, {})
         return self.quick(images, _named(source, self.settings.strength), keep=self.model.keep)

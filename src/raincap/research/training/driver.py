@@ -124,12 +124,15 @@ class Driver:
 
 
 def start_accelerator() -> Any:
-    """One process, or one of those that `accelerate launch` or `torchrun` started."""
+    """One process, or one of those that `accelerate launch` or `torchrun` started.
+
+    On a CPU, mixed precision pays only with AMX, so it is left to Accelerate's own setting, which is off by default.
+    """
     accelerate = import_extra("accelerate", "train", "Training")
     cuda = torch.cuda.is_available() and find_device("auto").type == "cuda"
     return accelerate.Accelerator(
         cpu=not cuda,
-        mixed_precision="bf16" if cuda and torch.cuda.is_bf16_supported(including_emulation=False) else "no",
+        mixed_precision="bf16" if cuda and torch.cuda.is_bf16_supported(including_emulation=False) else None,
         kwargs_handlers=[accelerate.DistributedDataParallelKwargs(find_unused_parameters=True)],
     )
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from raincap.datasets.pairs import pair_of
 from raincap.media.images import load_image, to_float
-from raincap.networks.backbone import Backbone, MatchedEncoder, Prediction, View
+from raincap.networks.backbone import Backbone, MatchedEncoder, Prediction
 from raincap.networks.pixels import enlarge, to_square
 from raincap.research.training.losses import agreement_loss, direction_loss, feature_loss, restoration_losses
 from raincap.research.training.recipe import JointSchedule
@@ -57,7 +57,7 @@ class JointStage(Stage):
         photo = load_image(sighting.item.path, at_least=self.backbone.input_size)
         if sighting.weather:
             return self._in_added_weather(photo, sighting, find_preset(sighting.weather), rng, device)
-        side, view = self.backbone.input_size, View(keep=float(rng.choice(self.schedule.keep)))
+        side, view = self.backbone.seen_at(sighting.speed, float(rng.choice(self.schedule.keep)))
         source = self.trained.get_submodule("match.source")
         return self._words(self.backbone.encode(to_square(photo, side).to(device), source, view), sighting)[0]
 
@@ -69,19 +69,19 @@ class JointStage(Stage):
     def _in_added_weather(
         self, photo: Image.Image, sighting: Sighting, weather: Preset, rng: np.random.Generator, device: torch.device
     ) -> Losses:
-        schedule, side, encoder = self.schedule, self.backbone.input_size, self.trained.get_submodule("match")
+        schedule, encoder = self.schedule, self.trained.get_submodule("match")
         size = int(rng.choice(schedule.sizes))
         truth = {name: images.to(device) for name, images in _rain_on(photo, size, weather, rng).items()}
         # An enlarged photo has no fine detail, and would teach the restorer to blur.
-        with torch.set_grad_enabled(torch.is_grad_enabled() and size <= min(photo.size)):
+        with torch.set_grad_enabled(torch.is_grad_enabled() and schedule.restorer_rate > 0 and size <= min(photo.size)):
             estimate = encoder.get_submodule("restorer")(truth["rainy"])  # Eq. 9
         losses = restoration_losses(estimate, truth, schedule.losses)
 
-        view = View(keep=float(rng.choice(schedule.keep)))
+        side, view = self.backbone.seen_at(sighting.speed, float(rng.choice(schedule.keep)))
         restored = enlarge(estimate.restored.clamp(0, 1), side)
         source = self.backbone.encode(restored, encoder.get_submodule("source"), view)  # Eq. 10
         with torch.no_grad():
-            target = self.backbone.encode_clear(to_square(photo, side).to(device))
+            target = self.backbone.encode_clear(to_square(photo, self.backbone.input_size).to(device))
         words, said = self._words(source, sighting)
         learns_clear = self.training and rng.random() < schedule.clear
         with torch.set_grad_enabled(learns_clear):
