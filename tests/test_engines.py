@@ -1,5 +1,6 @@
 """The ONNX engine against the PyTorch networks, on a model with every stage and random weights."""
 
+import itertools
 import shutil
 import subprocess
 import sys
@@ -19,7 +20,7 @@ from raincap.engines.torch import TorchEngine
 from raincap.facts import TAGS
 from raincap.model.checkpoint import Checkpoint
 from raincap.model.folder import Manifest, ModelFolder, StageRecord
-from raincap.model.methods import METHODS, look_at
+from raincap.model.methods import METHODS, Method, look_at
 from raincap.model.pixels import shrink, to_square
 from raincap.model.reader import WeatherReader
 from raincap.model.sentences import Request
@@ -166,6 +167,24 @@ def test_the_pieces_of_a_long_answer_come_before_it_ends_and_begin_it(folder, as
         assert result.text.startswith("".join(pieces)) and result == captioner.ask(photo, [asked])[0]
         counts.append(len(pieces))
     assert max(counts) > 1
+
+
+@pytest.mark.parametrize("engine", [OnnxEngine, lambda folder, speed: TorchEngine(folder, CPU, speed)])
+def test_photos_share_a_cache_key_only_if_they_share_their_features(folder, engine):
+    changes, found = [{}, {"strength": 0.7}, {"keep": 1.0}, {"keep": 0.25}], {}
+    stages = {name: record for name, record in folder.manifest.stages.items() if name != "gate"}
+    for speed, change, clear_below in itertools.product(SPEEDS, changes, (0, 1)):
+        settings = {"backbone": folder.manifest.backbone.model_copy(update=change), "clear_below": clear_below}
+        running = engine(
+            ModelFolder(folder.path, folder.manifest.model_copy(update=settings | {"stages": stages})), speed
+        )
+        for name in ["matched"] if change or clear_below else METHODS:
+            method = Method(running, name)
+            for photo in PHOTOS[: 1 if change else 3]:
+                prepared = method.prepare(photo)
+                features = method.encode([prepared]).tobytes()
+                assert found.setdefault(method.key(prepared), features) == features, (speed, change, name)
+    assert len(set(found.values())) > 30, "the settings must matter"
 
 
 def test_new_weights_get_a_graph_of_their_own(folder, tmp_path):

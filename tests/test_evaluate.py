@@ -1,18 +1,15 @@
 """`evaluate` and `reproduce`, on tiny models."""
 
-import itertools
 import json
 import re
 import shutil
 
 import pytest
 import torch
-from conftest import draw_scene, run_in_process
+from conftest import run_in_process
 from pycocoevalcap.cider.cider import Cider
 
 import raincap
-from raincap.captioner import Captioner
-from raincap.choices import SPEEDS
 from raincap.datasets.captions import read_captions
 from raincap.datasets.tokenizer import tokenize
 from raincap.model.folder import ModelFolder
@@ -155,27 +152,6 @@ def test_missing_photos_are_listed_before_training(reproduce, scenes, tmp_path, 
     assert reproduce("smoke", data, tmp_path / "run") == 1
     assert re.search(r"2 of 44 images are missing.*03\.png.*40\.png", capsys.readouterr().err)
     assert not (tmp_path / "run").exists()
-
-
-def test_photos_share_a_cache_key_only_if_they_share_their_features(tiny_model):
-    start, photos = ModelFolder.open(tiny_model), [raincap.add_rain(draw_scene(number)[0]) for number in range(2)]
-    changes = [{}, {"strength": 0.5}, {"keep": 0.5}, {"keep": 0.25}]
-    found = {}
-    for speed, change, clear_below in itertools.product(SPEEDS, changes, (0, 1)):
-        settings = {"backbone": start.manifest.backbone.model_copy(update=change), "clear_below": clear_below}
-        captioner = Captioner(ModelFolder(tiny_model, start.manifest.model_copy(update=settings)), CPU, speed)
-        for method in ["matched"] if change or clear_below else captioner.methods:
-            encoder = captioner.encoder(method)
-            for photo in photos[: 1 if change else 2]:
-                prepared = encoder.prepare(photo)
-                features = encoder.encode(prepared)
-                assert torch.equal(found.setdefault(encoder.key(prepared), features), features), (speed, change, method)
-    assert len({features.numpy().tobytes() for features in found.values()}) > 30, "the settings must matter"
-
-    before, after = (raincap.load(tiny_model).encoder("source") for _ in range(2))
-    prepared = before.prepare(photos[0])
-    after.source["patches"].up.weight.data += 0.01
-    assert before.key(prepared) != after.key(prepared)
 
 
 def test_a_recipes_joint_and_style_stages_are_trained_and_tested(tiny_model, tiny_smolvlm, scenes, tmp_path, capsys):

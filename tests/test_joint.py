@@ -9,7 +9,9 @@ from scipy.spatial import distance
 
 import raincap
 from raincap.model.folder import ModelFolder
-from raincap.networks.adapters import LowRank, adapt_in_place
+from raincap.networks.adapters import Frozen, LowRank
+from raincap.networks.backbone import load_backbone
+from raincap.networks.pixels import to_square
 from raincap.research.adaptation.job import choose_schedule
 from raincap.research.training.losses import agreement_loss, direction_loss
 
@@ -35,14 +37,15 @@ def test_a_refitted_adapter_is_the_truncated_svd_of_the_scaled_one(rank):
     torch.testing.assert_close(new.up.bias, 0.5 * old.up.bias)
 
 
-def test_adapting_in_place_gives_the_sum_and_the_gradients_of_separate_adapters():
+def test_a_frozen_layer_in_mixed_precision_is_pytorchs_and_stays_exact_outside_it():
     torch.manual_seed(0)
-    adapters, inputs = [random_adapter(6, width, 2) for width in (3, 4)], torch.randn(2, 5, 6, requires_grad=True)
-    weight, wanted = torch.randn(6, 7), [inputs, *adapters[1].parameters()]
-    expected = inputs @ weight + 0.3 * torch.cat([each(inputs) for each in adapters], -1)
-    found = adapt_in_place(inputs @ weight, inputs, adapters, 0.3)
-    torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), wanted) for each in (found, expected)))
+    layer, inputs = torch.nn.Linear(6, 7).requires_grad_(False), torch.randn(2, 5, 6, requires_grad=True)
+    frozen = Frozen((layer.weight.numpy(), layer.bias.numpy()), torch.device("cpu"))
+    for mixed in (True, False, True):
+        with torch.autocast("cpu", torch.bfloat16, enabled=mixed):
+            found, expected = frozen(inputs), layer(inputs)
+        torch.testing.assert_close(found, expected)
+        torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), inputs) for each in (found, expected)))
 
 
 def test_the_losses_are_the_cosine_distance_and_the_kl_divergence():
@@ -89,6 +92,16 @@ def test_the_stages_that_it_does_not_train_give_the_features_that_they_gave(join
     rainy = raincap.add_rain(draw_scene(0)[0])
     encoders = [raincap.load(model, speed="accurate").encoder(method) for model in (joint, tiny_model)]
     torch.testing.assert_close(*(each.encode(each.prepare(rainy)) for each in encoders), atol=1e-3, rtol=1e-3)
+
+
+def test_a_part_at_the_fastest_speed_is_trained_on_the_features_that_this_speed_gives(joint):
+    engine, photo = raincap.load(joint, speed="fastest", engine="torch").engine, draw_scene(3)[0]
+    backbone = load_backbone(engine.folder, "balanced")
+    side, view = backbone.seen_at("fastest", keep=0.5)
+    in_training = backbone.encode(to_square(photo, side), engine.source("match"), view)
+    in_use = engine.encode("match", to_square(photo, engine.sides.quick).numpy())
+    assert side < backbone.input_size
+    np.testing.assert_allclose(in_training.detach(), in_use, atol=1e-5)
 
 
 def test_a_paused_run_ends_with_the_same_weights(train, joint, tmp_path):

@@ -67,7 +67,7 @@ def test_adapters_equal_a_change_of_the_weights_and_leave_the_target_alone(saved
     merged = copy.deepcopy(backbone)
     for name, layer in merged._adapted_layers().items():
         torch.nn.init.normal_(source[name].up.weight, std=0.3)
-        layer.weight += 0.5 * source[name].up.weight @ source[name].down.weight
+        layer.weight += 0.5 * (source[name].up.weight @ source[name].down.weight).detach()
     adapted = backbone.encode(images, source)
     torch.testing.assert_close(adapted, merged.encode(images), atol=1e-3, rtol=1e-3)
     assert not torch.allclose(adapted, target, atol=1e-2)
