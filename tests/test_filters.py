@@ -24,6 +24,11 @@ def test_shrinking_takes_the_mean_of_each_area(rng):
         np.testing.assert_allclose(shrink(image, (width, height)), truth, atol=1e-3, strict=True)
 
 
+@pytest.mark.parametrize("rows", [3, 257, 258])
+def test_white_stays_white_however_many_rows_are_joined(rows):
+    np.testing.assert_allclose(shrink(np.full((2 * rows, 8, 3), 255, np.uint8), (2, 2)), 255, rtol=1e-6)
+
+
 def test_an_image_smaller_than_the_size_asked_for_grows(rng):
     image = draw(rng, *rng.integers(2, 30, 2))
     fine = image.repeat(30, 0).repeat(40, 1)  # Not OpenCV: it may take the wrong pixel where two edges meet exactly.
