@@ -179,6 +179,7 @@ def test_the_readmes_program_gives_raincaps_captions(exported, captioner, photos
 def test_the_language_model_has_the_style_if_there_is_one(model, tiny_smolvlm, tmp_path, styled):
     backbone = load_backbone(ModelFolder.open(model))
     backbone.style = backbone.style if styled else None
+    backbone.decoder.avoided = [(7, 8)]
     smolvlm.write_folder(backbone, backbone.new_source(), tmp_path / "hf")
     tokens = torch.arange(6, 16)
     inputs, sees = backbone.decoder.embed(tokens.tolist())[None], np.tri(10, dtype=bool)[None]
@@ -187,6 +188,7 @@ def test_the_language_model_has_the_style_if_there_is_one(model, tiny_smolvlm, t
     torch.testing.assert_close(folded(tokens[None]).logits, expected, atol=1e-3, rtol=1e-3)
     assert torch.allclose(original(tokens[None]).logits, expected, atol=1e-2) != styled
     assert len(folded.generation_config.eos_token_id) == 1 + styled
+    assert folded.generation_config.bad_words_ids == [[7, 8]]
 
 
 def test_pooling_by_products_is_adaptive_pooling():

@@ -53,6 +53,29 @@ def test_a_batch_gets_the_captions_that_generate_gives_one_by_one(backbone, stoc
     assert backbone.decode(backbone.encode(images)) == expected
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("length", [1, 2, 3])
+def test_avoided_tokens_are_the_bad_words_of_transformers(backbone, stock, images, length):
+    decoder = backbone.decoder
+    (end,), asking = decoder.tokens("<end_of_utterance>"), decoder.asking("cat")
+    prompts = decoder._around(backbone.encode(images).numpy(), asking)
+
+    def written(avoid):
+        found = search(backbone.language, decoder.embed, prompts, Limits(1, 8, {end}, avoid=avoid))
+        return [hypotheses[0].tokens for hypotheses in found]
+
+    free = written(())
+    avoid = {tokens[1 : 1 + length] for tokens in free if len(tokens) > 1 + length}
+    avoid = {run for run in avoid if asking[-1] not in run[:-1]}  # transformers lets a run begin in the prompt.
+    expected = []
+    for one in images:
+        prompt = torch.tensor([[*decoder.before, *[stock.config.image_token_id] * 16, *asking]])
+        options = {"max_new_tokens": 8, "eos_token_id": end, "bad_words_ids": [list(run) for run in avoid]}
+        made = stock.generate(input_ids=prompt, pixel_values=2 * one[None, None] - 1, do_sample=False, **options)
+        expected.append(tuple(made[0, prompt.shape[1] :].tolist()))
+    assert written(avoid) == expected != free
+
+
 def stock_log_p(stock, tokenizer, image, answer):
     """transformers' log-probability of each of the answer's tokens."""
     marks = f"<fake_token_around_image><global-img>{'<image>' * 16}<fake_token_around_image>"

@@ -61,7 +61,8 @@ class Decoder:
             limits = Limits(1, 2 * _DETAIL_TOKENS if request.detail else _ANSWER_TOKENS, {end})
             return self._write(False, features, request.prompt, "", limits, on_text)
         stops = {end, self.tokens(".")[0]} if self.styled else {end}
-        limits = Limits(self.model.beam, self.settings.max_tokens, stops, bias=self.fragments if self.styled else None)
+        bias = self.fragments if self.styled else None
+        limits = Limits(self.model.beam, self.settings.max_tokens, stops, bias=bias, avoid=self.avoided)
         captions = self._write(self.styled, features, self.settings.prompt, self.settings.opening, limits)
         if not request.detail:
             return captions
@@ -136,6 +137,10 @@ class Decoder:
     def tokenizer(self) -> Tokenizer:
         with hub.checking(self.settings.name):
             return Tokenizer.from_file(str(self.model.folder / "tokenizer.json"))
+
+    @cached_property
+    def avoided(self) -> list[tuple[int, ...]]:
+        return [tuple(self.tokens(f" {phrase.strip()}", text=True)) for phrase in self.settings.avoid if phrase.strip()]
 
     @cached_property
     def fragments(self) -> np.ndarray:

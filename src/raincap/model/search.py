@@ -39,6 +39,7 @@ class Limits:
     ends: Collection[int]  # Any of these tokens ends a hypothesis.
     min_tokens: int = 0
     bias: np.ndarray | None = None  # added to the logits
+    avoid: Collection[tuple[int, ...]] = ()  # No hypothesis holds any of these runs of tokens.
 
 
 def search(
@@ -61,7 +62,7 @@ def search(
     for step in range(limits.max_tokens):
         rows, parents = [], []
         for row, photo in enumerate(list(beams)):
-            going = _grow(beams[photo], *_likeliest(logits[row], limits, step), results[photo], limits)
+            going = _grow(beams[photo], *_likeliest(logits[row], beams[photo], limits), results[photo], limits)
             if len(results[photo]) >= limits.beam or not going:
                 del beams[photo]
             else:
@@ -83,13 +84,17 @@ def search(
     return [ended or beams[photo] for photo, ended in enumerate(results)]
 
 
-def _likeliest(logits: np.ndarray, limits: Limits, step: int) -> tuple[list[list[float]], list[list[int]]]:
+def _likeliest(
+    logits: np.ndarray, beams: list[Hypothesis], limits: Limits
+) -> tuple[list[list[float]], list[list[int]]]:
     """For each beam's logits [beams, V], the log-probabilities of enough tokens to fill the beam, and those tokens."""
     logits = logits if limits.bias is None else logits + limits.bias
     log_p = logits - logits.max(1, keepdims=True)
     log_p -= np.log(np.exp(log_p).sum(1, keepdims=True))
-    if step < limits.min_tokens:
-        log_p[:, list(limits.ends)] = -np.inf
+    for row, so_far in zip(log_p, (each.tokens for each in beams), strict=True):
+        row[[run[-1] for run in limits.avoid if (*so_far, run[-1])[-len(run) :] == run]] = -np.inf
+        if len(so_far) < limits.min_tokens:
+            row[list(limits.ends)] = -np.inf
     count = min(limits.beam + len(limits.ends), log_p.shape[1])
     tokens = np.sort(log_p.argpartition(-count)[:, -count:])
     return np.take_along_axis(log_p, tokens, 1).tolist(), tokens.tolist()

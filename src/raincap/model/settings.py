@@ -30,7 +30,7 @@ class RestorerSettings(Settings):
 class SmolVLMSettings(Settings):
     # These need no new matching.
     IN_USE: ClassVar[set[str]] = {"prompt", "opening", "max_tokens", "strength", "beam", "length_penalty"}
-    IN_USE |= {"style_rank", "style_blocks", "keep", "answers"}
+    IN_USE |= {"style_rank", "style_blocks", "keep", "answers", "avoid"}
 
     kind: Literal["smolvlm"] = "smolvlm"
     name: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -50,6 +50,7 @@ class SmolVLMSettings(Settings):
     keep: TokenShare = 1.0
     # The style was trained on yes-or-no questions too, so it answers them. Released checkpoints hold this class's repr.
     answers: bool = Field(default=False, repr=False)
+    avoid: tuple[str, ...] = Field(default=(), repr=False)  # Phrases that a caption never has after its first word.
 
 
 class TransformersSettings(Settings):

@@ -54,7 +54,7 @@ class SmolVLM(Backbone):
     @property
     def decoder_id(self) -> str:  # type: ignore[override]
         identity = self.encoder_id, self.settings, self.dtype, self.model.beam, self.style and fingerprint(self.style)
-        return repr(identity) + "answers" * self.settings.answers
+        return repr(identity) + "answers" * self.settings.answers + "\n".join(self.settings.avoid)
 
     @cached_property
     def target(self) -> Vision:

@@ -64,6 +64,7 @@ def _documents(backbone: SmolVLM) -> dict[str, dict[str, Any]]:
             "eos_token_id": stops,
             "pad_token_id": stops[0],
             **({"sequence_bias": [[[token], cost] for token, cost in enumerate(costs) if cost]} if costs else {}),
+            **({"bad_words_ids": avoided} if (avoided := backbone.decoder.avoided) else {}),
         },
         "processor_config.json": {
             **processor,

@@ -26,7 +26,7 @@ _SHAPED_BY: dict[StageName, tuple[str, ...]] = {
     "reader": ("backbone", "reader"),
 }
 # The settings that belong to one stage. They are copied with it, and training another leaves them alone.
-_DECODING = {"prompt", "opening", "max_tokens", "beam", "length_penalty"}
+_DECODING = {"prompt", "opening", "max_tokens", "beam", "length_penalty", "avoid"}
 _CHOSEN_FOR: dict[StageName, set[str]] = {
     "target": _DECODING | {"vocabulary"},
     "match": {"strength", "keep", "clear_below"},
