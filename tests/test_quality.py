@@ -65,7 +65,6 @@ def test_clear_photos_are_named_with_no_weather(clear):
         assert (caption.tags["person"] >= 0.5) == PHOTOS[name][1]
 
 
-@pytest.mark.xfail(reason="It names the cup and the saucer, but not what is in the cup.")
 def test_the_coffee_is_named(clear):
     assert re.search("coffee|espresso", clear["coffee"][0].scene)
 

@@ -32,8 +32,8 @@ def captioner():
 @pytest.mark.parametrize(
     ("method", "flags", "things"),
     [
-        ("matched", "", ["cup", "saucer", "table", "heavy rain"]),
-        ("plain", " --method plain", ["glass", "table", "heavy rain"]),
+        ("matched", "", ["cup", "coffee", "saucer", "heavy rain"]),
+        ("plain", " --method plain", ["water", "table", "heavy rain"]),
     ],
 )
 def test_the_readmes_examples_name_the_same_things_offline_from_any_folder(captioner, tmp_path, method, flags, things):

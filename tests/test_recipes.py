@@ -66,14 +66,15 @@ def test_the_packaged_recipes_are_those_that_made_the_packaged_model():
     base = read_recipe("base")
     second = read_recipe("second", ["train.restorer.start_from=base"])
     final = read_recipe("final", ["train.joint.start_from=second"])
-    real = read_recipe("real")
+    real, outdoors = read_recipe("real"), read_recipe("outdoors")
     for setting in ModelSettings.model_fields:
-        assert getattr(real, setting) == getattr(manifest, setting)
+        assert getattr(outdoors, setting) == getattr(manifest, setting)
     made_by = {
         "source": (base, base.train.source),
         "restorer": (second, second.train.restorer),
         "match": (final, final.train.joint),
-        **{name: (real, getattr(real.train, name)) for name in ("gate", "style", "reader")},
+        **{name: (real, getattr(real.train, name)) for name in ("gate", "reader")},
+        "style": (outdoors, outdoors.train.style),
     }
     assert manifest.stages.keys() == made_by.keys()
     for name, record in manifest.stages.items():
