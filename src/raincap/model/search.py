@@ -91,10 +91,10 @@ def _likeliest(
     logits = logits if limits.bias is None else logits + limits.bias
     log_p = logits - logits.max(1, keepdims=True)
     log_p -= np.log(np.exp(log_p).sum(1, keepdims=True))
-    for row, so_far in zip(log_p, (each.tokens for each in beams), strict=True):
-        row[[run[-1] for run in limits.avoid if (*so_far, run[-1])[-len(run) :] == run]] = -np.inf
-        if len(so_far) < limits.min_tokens:
-            row[list(limits.ends)] = -np.inf
+    if len(beams[0].tokens) < limits.min_tokens:
+        log_p[:, list(limits.ends)] = -np.inf
+    for row, beam in zip(log_p, beams, strict=True):
+        row[[run[-1] for run in limits.avoid if (*beam.tokens, run[-1])[-len(run) :] == run]] = -np.inf
     count = min(limits.beam + len(limits.ends), log_p.shape[1])
     tokens = np.sort(log_p.argpartition(-count)[:, -count:])
     return np.take_along_axis(log_p, tokens, 1).tolist(), tokens.tolist()
