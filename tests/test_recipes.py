@@ -67,8 +67,9 @@ def test_the_packaged_recipes_are_those_that_made_the_packaged_model():
     second = read_recipe("second", ["train.restorer.start_from=base"])
     final = read_recipe("final", ["train.joint.start_from=second"])
     real, outdoors = read_recipe("real"), read_recipe("outdoors")
+    avoiding = read_recipe("real", [f"backbone.avoid={list(outdoors.backbone.avoid)}"])  # They differ in that alone.
     for setting in ModelSettings.model_fields:
-        assert getattr(outdoors, setting) == getattr(manifest, setting)
+        assert getattr(avoiding, setting) == getattr(outdoors, setting) == getattr(manifest, setting)
     made_by = {
         "source": (base, base.train.source),
         "restorer": (second, second.train.restorer),
