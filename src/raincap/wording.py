@@ -24,7 +24,7 @@ _PHRASES = {
     "dust": [
         ("in dusty air", "on a dusty day"),
         ("in a dust storm", "during a dust storm"),
-        ("in a thick dust storm", "during a thick dust storm"),
+        ("in thick dust", "during a thick dust storm"),
     ],
 }
 _LIGHT_BELOW, _HEAVY_FROM = 1.5, 2.5
@@ -46,6 +46,19 @@ _GROUND = re.compile(
 )
 _WATER = re.compile(r"\b(?<=in |gh )(the )?(?P<kind>(deep |muddy |shallow |brown )*)water\b(?! drop)")
 
+_SKY = re.compile(r" (under|beneath|against) an? (\w+ ){0,2}sky$")
+# Only a noun that ends its phrase: not the "road" of "a road sign".
+_PLACE = (
+    r"(city |town |country |village )?"
+    r"(street|road|highway|motorway|freeway|avenue|lane|intersection|parking lot|sidewalk|path|field|forest|park)"
+    r"(?=$|,| (at|on|in|with|near|and|as|by|past|under|beside|between|behind|toward|through|lined)\b)"
+)
+_WET_PLACE = re.compile(rf"\b(?:(?<=\b[Aa] )|(?<=\b[Tt]he ))wet (?={_PLACE})")
+_BARE_PLACE = re.compile(rf"\b(?:(?<=\b[Aa] )|(?<=\b[Tt]he ))(?={_PLACE})")
+_DROPS = re.compile(r"\b(water drop(let)?s|drop(let)?s of water)\b", re.IGNORECASE)
+_SPLASHES = re.compile(r"^Water(?= splashes (on|across)\b)")
+_SNOWY_PLACE = re.compile(rf"\b(snowy|snow[ -]covered) (?={_PLACE})")
+
 
 def compose(sentence: str, reading: Reading) -> tuple[str, str]:
     """The scene, with no word of the weather, and the whole caption."""
@@ -57,19 +70,36 @@ def compose(sentence: str, reading: Reading) -> tuple[str, str]:
         scene = _mended(scene)
     scene = scene.rstrip(" .,!")
     night = "at night" if reading.holds("night") and not WORDS["night"].search(scene) else ""
-    weather = _phrase(scene, reading)
-    if reading.holds("night") and weather.endswith(" day"):
-        return _sentence(scene, night), _sentence(scene, weather.removesuffix("day") + "night")
-    return _sentence(scene, night), _sentence(scene, weather, night)
-
-
-def _phrase(scene: str, reading: Reading) -> str:
-    if reading.weather == FAIR:
-        return ""
     level = (reading.strength >= _LIGHT_BELOW) + (reading.strength >= _HEAVY_FROM)
-    if WORDS[reading.weather].search(scene):
-        return "in a blizzard" if (reading.weather, level) == ("snow", 2) else ""
-    return _PHRASES[reading.weather][level]["in" in scene.split()[-4:]]
+    woven = _woven(scene, reading.weather, level)
+    weather = _phrase(woven, reading.weather, level)
+    if reading.holds("night") and weather.endswith(" day"):
+        return _sentence(scene, night), _sentence(woven, weather.removesuffix("day") + "night")
+    return _sentence(scene, night), _sentence(woven, weather, night)
+
+
+def _woven(scene: str, weather: str, level: int) -> str:
+    """The scene with the weather inside it, where that reads better, and without what the weather makes needless."""
+    if weather == FAIR or (weather, level) == ("snow", 0):
+        return scene
+    text = _SKY.sub("", scene)
+    if weather == "rain":
+        text = _SPLASHES.sub("heavy rain" if level == 2 else "rain", _DROPS.sub("raindrops", text, 1))
+        if not WORDS["rain"].search(text):
+            text = _WET_PLACE.sub("" if level else "rainy ", text, 1)
+    elif weather == "fog" and level < 2 and not WORDS["fog"].search(text):
+        text = _BARE_PLACE.sub("foggy " if level else "misty ", text, 1)
+    elif weather == "snow" and not WORDS["snow"].search(bare := _SNOWY_PLACE.sub("", text)):
+        text = bare  # "A snowy road" would leave no room to say that snow is falling.
+    return scene if text == scene else _mended(text)
+
+
+def _phrase(scene: str, weather: str, level: int) -> str:
+    if weather == FAIR:
+        return ""
+    if WORDS[weather].search(scene):
+        return "in a blizzard" if (weather, level) == ("snow", 2) else ""
+    return _PHRASES[weather][level]["in" in scene.split()[-4:]]
 
 
 def _with_flood(scene: str) -> str:
