@@ -15,7 +15,8 @@ from raincap.model.sentences import Request
 if TYPE_CHECKING:  # `--help` need not load an engine.
     from raincap.captioner import Captioner
 
-_RELEASED = {"default": ("5d85650a4146", "6a5bef1a469e")}  # How earlier releases' logs know the model of this name.
+# How earlier releases' logs know the model of this name.
+_RELEASED = {"default": ("5d85650a4146", "6a5bef1a469e", "d1b1a9a8d9f1")}
 
 
 @dataclass(frozen=True)
