@@ -4,16 +4,20 @@ import numpy as np
 import pytest
 import torch
 from conftest import draw_scene, run_in_process
+from safetensors.numpy import load_file
 from scipy import special, stats
 from scipy.spatial import distance
 
 import raincap
+from raincap.datasets.captions import CaptionedImage
+from raincap.datasets.labels import Labels
 from raincap.model.folder import ModelFolder
 from raincap.networks.adapters import Frozen, LowRank
 from raincap.networks.backbone import load_backbone
 from raincap.networks.pixels import to_square
 from raincap.research.adaptation.job import choose_schedule
 from raincap.research.training.losses import agreement_loss, direction_loss
+from raincap.research.training.sightings import Sighting
 
 JOINT = "{steps = 30, batch = 2, learning_rate = 0.02, sizes = [32, 64], keep = [0.5, 1], validation_photos = 2}"
 
@@ -102,6 +106,30 @@ def test_a_part_at_the_fastest_speed_is_trained_on_the_features_that_this_speed_
     in_use = engine.encode("match", to_square(photo, engine.sides.quick).numpy())
     assert side < backbone.input_size
     np.testing.assert_allclose(in_training.detach(), in_use, atol=1e-5)
+
+
+def test_frozen_blocks_keep_their_adapters_and_the_others_learn(train, tmp_path):
+    for name, rate in {"start": 1e-30, "trained": 0.02}.items():
+        changes = ["--set", "train.joint.frozen_blocks=1", "--set", f"train.joint.learning_rate={rate}"]
+        assert train(tmp_path / name, "--steps", 3, *changes) == 0
+    start, trained = (load_file(tmp_path / name / "match.safetensors") for name in ("start", "trained"))
+    sites = {key: key.split(".")[1] for key in start if key.startswith("source.")}
+    changed = {site for key, site in sites.items() if not np.allclose(start[key], trained[key])}
+    assert changed and changed == {site for site in sites.values() if site != "patches" and not site.endswith("0")}
+
+
+@pytest.mark.parametrize(
+    ("caption", "question", "mirrors"),
+    [
+        ("A bright car is ready to leave.", "Is there a bus?", True),
+        ("A car turns left.", "Is there a bus?", False),
+        ("A car turns.", "Is the bus on the Right?", False),
+        ("A sign reads STOP.", "Is there a bus?", False),
+    ],
+)
+def test_a_photo_is_mirrored_only_if_its_words_stay_true(caption, question, mirrors, tmp_path):
+    item = CaptionedImage("0", tmp_path / "0.jpg", (caption,), "train", {})
+    assert Sighting(item, Labels(questions=[{"question": question, "answer": True}])).mirrors is mirrors
 
 
 def test_a_paused_run_ends_with_the_same_weights(train, joint, tmp_path):

@@ -117,9 +117,9 @@ class SmolVLMFiles:
         self.keep_clear = _MERGED_SHARE if speed == "fast" else 1.0
         self.beam = min(settings.beam, 2) if speed in ("fast", "fastest") else settings.beam
 
-    def source_ranks(self) -> dict[Site, int]:
-        """The adapters that make the source encoder. These have a bias."""
-        rank, blocks = self.settings.rank, range(min(self.settings.blocks, self.vision.num_hidden_layers))
+    def source_ranks(self, depth: int | None = None) -> dict[Site, int]:
+        """The adapters that make the source encoder, or its first `depth` blocks. These have a bias."""
+        rank, blocks = self.settings.rank, range(min(self.settings.blocks, self.vision.num_hidden_layers))[:depth]
         return {PATCH_SITE: 4 * rank} | {vision_site(block, part): rank for block in blocks for part in VISION_PARTS}
 
     def style_ranks(self) -> dict[Site, int]:

@@ -65,6 +65,10 @@ class Backbone(nn.Module):
         """The side and the view with which to train for this speed, where the others keep this share of the tokens."""
         return self.input_size, View(keep=keep)
 
+    def freeze_first(self, source: nn.Module, blocks: int) -> None:
+        """Keep training from changing `source` in the patch embedding and the first blocks."""
+        raise NotImplementedError
+
     def new_source(self) -> nn.Module:
         """The part that matching trains. Passed to `encode` untrained, it changes nothing."""
         raise NotImplementedError

@@ -84,6 +84,10 @@ class SmolVLM(Backbone):
     def seen_at(self, speed: Speed, keep: float) -> tuple[int, View]:
         return (self.model.small_size, View(whole=True)) if speed == "fastest" else super().seen_at(speed, keep)
 
+    def freeze_first(self, source: nn.Module, blocks: int) -> None:
+        for site in self.model.source_ranks(blocks):
+            source.get_submodule(site.adapter).requires_grad_(False)
+
     def new_source(self) -> nn.Module:
         return self._new_adapters(self.model.source_ranks(), bias=True)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor, nn
 
 from raincap.datasets.pairs import pair_of
@@ -20,7 +20,8 @@ from raincap.weather.presets import Preset, find_preset
 class JointStage(Stage):
     """In added weather it matches the clear photo, in its features and in the words that the decoder would choose.
 
-    A photo as it came has no clear twin, so it teaches through its captions and questions alone.
+    A photo as it came has no clear twin, so it teaches through its captions and questions alone. Half of
+    these are mirrored, as the decoder may have learned them by heart.
     """
 
     schedule: JointSchedule
@@ -31,6 +32,8 @@ class JointStage(Stage):
         super().__init__(len(shown.all), schedule, shown.held_out)
         self.trained = nn.ModuleDict({"match": encoder, "style": style})
         self.backbone, self.sightings = backbone, shown.all
+        if schedule.frozen_blocks:
+            backbone.freeze_first(encoder.source, schedule.frozen_blocks)
 
     def rate_of(self, name: str) -> float:
         return self.schedule.restorer_rate if name.startswith("match.restorer.") else 1.0
@@ -58,6 +61,8 @@ class JointStage(Stage):
         if sighting.weather:
             return self._in_added_weather(photo, sighting, find_preset(sighting.weather), rng, device)
         side, view = self.backbone.seen_at(sighting.speed, float(rng.choice(self.schedule.keep)))
+        if self.training and sighting.mirrors and rng.random() < 0.5:
+            photo = ImageOps.mirror(photo)
         source = self.trained.get_submodule("match.source")
         return self._words(self.backbone.encode(to_square(photo, side).to(device), source, view), sighting)[0]
 

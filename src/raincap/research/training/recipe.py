@@ -148,6 +148,7 @@ class JointSchedule(MixSchedule):
     captions: NonNegativeFloat = 1.0
     clear: float = Field(default=0.3, ge=0, le=1)  # This share of the photos also teach the style their clear features.
     restorer_rate: NonNegativeFloat = 1.0  # the restorer's learning rate, as a share of the adapters'
+    frozen_blocks: NonNegativeInt = 0  # The encoder's adapters stay as they are up to this block, which saves time.
 
 
 class CaptionSchedule(Schedule):

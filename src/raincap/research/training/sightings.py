@@ -28,6 +28,7 @@ _SHOWS: dict[str, tuple[str, float]] = {
     "snow": ("snow", 2),
 }
 _ABOUT_THE_AIR = re.compile(r"\b(sky|sun\w*|cloud\w*|clear|wet|dry|dark|weather|overcast)\b", re.IGNORECASE)
+_SIDED = re.compile(r"\b(left|right|read(s|ing)?|say(s|ing)|words?|letters?|numbers?|clocks?)\b|\"", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,11 @@ class Sighting:
         return self.given.model_copy(
             update={"weather": weather, "strength": strength, "night": night, "questions": questions}
         )
+
+    @property
+    def mirrors(self) -> bool:
+        """Whether its captions and answers are true of its mirror image too."""
+        return not any(map(_SIDED.search, [*self.captions, *(each.question for each in self.given.questions)]))
 
     def clean(self) -> Image.Image:
         photo = load_image(self.item.path)
