@@ -28,9 +28,6 @@ class Job:
     def first(self, count: int | None) -> "Job":
         return replace(self, photos=self.photos[:count])
 
-    def chat(self, image: str) -> str:
-        return f"<|im_start|>User:{image}{self.prompt}<end_of_utterance>\nAssistant: {OPENING}"
-
 
 @dataclass
 class Result:
@@ -66,6 +63,12 @@ def one_by_one(caption: Callable[[Path], str], job: Job, started: float, *, warm
 
 
 def run_stock(job: Job, tiled: bool, started: float) -> Result:
+    caption = load_stock(job.backbone, job.prompt, job.max_tokens, tiled=tiled)
+    return one_by_one(caption, job, started, warm_up=not tiled)  # Beside 13 tiles, warming up is nothing.
+
+
+def load_stock(folder: Path, prompt: str, max_tokens: int, *, tiled: bool) -> Callable[[Path], str]:
+    """A SmolVLM as it was published, decoding greedily. Its answer is begun for it, or it opens with "The image"."""
     import torch
     from PIL import Image
     from transformers import AutoModelForImageTextToText, AutoProcessor
@@ -75,18 +78,19 @@ def run_stock(job: Job, tiled: bool, started: float) -> Result:
 
     logging.set_verbosity_error()
     logging.disable_progress_bar()
-    processor = AutoProcessor.from_pretrained(job.backbone, **({} if tiled else {"do_image_splitting": False}))
-    model = AutoModelForImageTextToText.from_pretrained(job.backbone, dtype=torch.float32)
+    processor = AutoProcessor.from_pretrained(folder, **({} if tiled else {"do_image_splitting": False}))
+    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32, use_safetensors=True)
+    chat = f"<|im_start|>User:<image>{prompt}<end_of_utterance>\nAssistant: {OPENING}"
 
     def caption(photo: Path) -> str:
-        inputs = processor(text=job.chat("<image>"), images=[Image.open(photo).convert("RGB")], return_tensors="pt")
+        inputs = processor(text=chat, images=[Image.open(photo).convert("RGB")], return_tensors="pt")
         assert tiled or inputs["pixel_values"].shape[1] == 1, "expected one tile"
-        tokens = model.generate(**inputs, max_new_tokens=job.max_tokens, do_sample=False)
+        tokens = model.generate(**inputs, max_new_tokens=max_tokens, do_sample=False)
         tokens = tokens[0, inputs["input_ids"].shape[1] :]
         text = OPENING + processor.decode(tokens, skip_special_tokens=True)
-        return tidy(text, cut_short=len(tokens) == job.max_tokens)
+        return tidy(text, cut_short=len(tokens) == max_tokens)
 
-    return one_by_one(caption, job, started, warm_up=not tiled)  # Beside 13 tiles, warming up is nothing.
+    return caption
 
 
 def run_once(job: Job, speed: str) -> None:
