@@ -40,21 +40,19 @@ _WEATHER = re.compile(
 )
 _SNOW = re.compile(r" (covered )?(in|with) (the )?snow(?=[.,]|$)|\b(snowy|snow[ -]covered),? ", re.IGNORECASE)
 _NIGHT = re.compile(r",? (at|in the|during the) night( ?time)?\b(?! sky)", re.IGNORECASE)
-_GROUND = re.compile(
-    r"\b(wet )?(?P<ground>(city |town |country |village )?(street|road|highway|intersection|field|parking lot|yard)s?)"
-    r"\b(?! (light|lamp|sign))"
+_GROUNDS = (
+    r"(city |town |country |village )?"
+    r"(street|road|highway|motorway|freeway|avenue|lane|intersection|parking lot|sidewalk|path|field|yard|forest|park)"
 )
+_GROUND = re.compile(rf"\b(wet )?(?P<ground>{_GROUNDS}s?)\b(?! (light|lamp|sign|bench))")
 _WATER = re.compile(r"\b(?<=in |gh )(the )?(?P<kind>(deep |muddy |shallow |brown )*)water\b(?! drop)")
 
 _SKY = re.compile(r" (under|beneath|against) an? (\w+ ){0,2}sky$")
 # Only a noun that ends its phrase: not the "road" of "a road sign".
-_PLACE = (
-    r"(city |town |country |village )?"
-    r"(street|road|highway|motorway|freeway|avenue|lane|intersection|parking lot|sidewalk|path|field|forest|park)"
-    r"(?=$|,| (at|on|in|with|near|and|as|by|past|under|beside|between|behind|toward|through|lined)\b)"
-)
-_WET_PLACE = re.compile(rf"\b(?:(?<=\b[Aa] )|(?<=\b[Tt]he ))wet (?={_PLACE})")
-_BARE_PLACE = re.compile(rf"\b(?:(?<=\b[Aa] )|(?<=\b[Tt]he ))(?={_PLACE})")
+_PLACE = _GROUNDS + r"(?=$|,| (at|on|in|with|near|and|as|by|past|under|beside|between|behind|toward|through|lined)\b)"
+_AFTER_ARTICLE = r"\b(?:(?<=\b[Aa] )|(?<=\b[Tt]he ))"
+_WET_PLACE = re.compile(rf"{_AFTER_ARTICLE}wet (?={_PLACE})")
+_BARE_PLACE = re.compile(rf"{_AFTER_ARTICLE}(?={_PLACE})")
 _DROPS = re.compile(r"\b(water drop(let)?s|drop(let)?s of water)\b", re.IGNORECASE)
 _SPLASHES = re.compile(r"^Water(?= splashes (on|across)\b)")
 _SNOWY_PLACE = re.compile(rf"\b(snowy|snow[ -]covered) (?={_PLACE})")
