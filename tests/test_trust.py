@@ -1,6 +1,7 @@
 """Frames with nothing to see, and confidence."""
 
 import io
+import math
 
 import numpy as np
 import pytest
@@ -9,8 +10,12 @@ from PIL import Image
 from skimage import data
 
 import raincap
+from raincap.facts import TAGS, Reading
 from raincap.model.caption import NOTHING_TO_SEE
+from raincap.model.confidence import confidence
 from raincap.model.pixels import is_blank
+from raincap.model.sentences import Sentence
+from raincap.model.settings import ConfidenceSettings
 
 
 def noise(mean, deviation, shape=(240, 320, 3)):
@@ -51,3 +56,11 @@ def test_a_blank_frame_is_flagged_and_leaves_the_captions_beside_it_alone(tiny_m
     assert [first, last] == captioner.caption(photos)
     assert not first.blank
     assert 0 < first.confidence <= 1
+
+
+@pytest.mark.parametrize(("text", "agreement"), [("A man by a car.", 0.2 * 0.5), ("A car.", 0.5), ("A tree.", 1)])
+def test_the_odds_of_the_confidence_are_a_product_of_powers_of_its_signs(text, agreement):
+    tags = dict.fromkeys(TAGS, 0.0) | {"rain": 0.6, "fog": 0.1, "flood": 0.25, "person": 0.2, "vehicle": 0.5}
+    fit = ConfidenceSettings(bias=math.log(40), weights={"certainty": 3, "reader": 2, "agreement": 1})
+    odds = 40 * 0.5**3 * (0.6 * 0.75) ** 2 * agreement
+    assert confidence(Sentence(text, 0.5), Reading(tags), fit) == pytest.approx(odds / (1 + odds))

@@ -100,7 +100,7 @@ class ReaderSettings(Settings):
 
 
 class ConfidenceSettings(Settings):
-    """The weights of a logistic regression on `trust.signs`, which tells sound captions from wrong ones."""
+    """The weights of a logistic regression on `confidence.signs`, which tells sound captions from wrong ones."""
 
     bias: float
     weights: dict[Literal["certainty", "reader", "agreement"], float]
