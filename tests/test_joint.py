@@ -1,5 +1,7 @@
 """The joint stage, its losses, and carrying adapters over to another rank."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -130,6 +132,16 @@ def test_frozen_blocks_keep_their_adapters_and_the_others_learn(train, tmp_path)
 def test_a_photo_is_mirrored_only_if_its_words_stay_true(caption, question, mirrors, tmp_path):
     item = CaptionedImage("0", tmp_path / "0.jpg", (caption,), "train", {})
     assert Sighting(item, Labels(questions=[{"question": question, "answer": True}])).mirrors is mirrors
+
+
+def test_a_blend_lies_on_the_line_from_the_start_and_needs_no_new_training(train, joint, tmp_path):
+    shutil.copytree(joint, tmp_path / "blend")
+    assert train(tmp_path / "blend", "--set", "train.joint.blend={match = 0.25, style = 0}") == 0
+    assert train(tmp_path / "start", "--steps", 1, "--set", "train.joint.learning_rate=1e-30") == 0
+    for file, share in {"match.safetensors": 0.25, "style.safetensors": 0}.items():
+        start, blend, end = (load_file(folder / file) for folder in (tmp_path / "start", tmp_path / "blend", joint))
+        for key in start:
+            np.testing.assert_allclose(blend[key], (1 - share) * start[key] + share * end[key], atol=1e-5)
 
 
 def test_a_paused_run_ends_with_the_same_weights(train, joint, tmp_path):

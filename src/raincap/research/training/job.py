@@ -70,7 +70,7 @@ class Job(Driver):
         return {
             "seed": self.seed,
             "weather": None if self.name == "target" else self.weather,
-            **stage.schedule.model_dump(mode="json", exclude={"tune", "validate_every"}),
+            **stage.schedule.model_dump(mode="json", exclude={"tune", "validate_every", "blend"}),
             **{part: self.recipe.shape(part) for part in _SHAPED_BY[self.written[0]]},
             "the photos": digest([photo.name for photo in photos]),
             "what it builds on": list(builds_on),

@@ -212,6 +212,7 @@ def train_joint(recipe: Recipe, splits: Splits, output: Path, options: RunOption
         carry_over(earlier.get_submodule("style"), style)
     stage = JointStage(encoder, style, backbone, sightings, job.schedule)
     finished = job.run("joint", stage, [each.item.path for each in sightings.all], builds_on)
+    stage.blend()
     job.save(encoder)
     job.save(style, "style")
     refitted: dict[StageName, nn.Module] = {}
