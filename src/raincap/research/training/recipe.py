@@ -150,7 +150,7 @@ class JointSchedule(MixSchedule):
     restorer_rate: NonNegativeFloat = 1.0  # the restorer's learning rate, as a share of the adapters'
     frozen_blocks: NonNegativeInt = 0  # The encoder's adapters stay as they are up to this block, which saves time.
     # The saved weights of each part lie this share of the way from the start's to the trained ones. By default, 1.
-    blend: dict[Literal["match", "style"], Annotated[float, Field(ge=0, le=1)]] = {}
+    blend: dict[Literal["match", "style"], Annotated[float, Field(ge=0, le=1)]] = Field(default_factory=dict)
 
 
 class CaptionSchedule(Schedule):
