@@ -26,6 +26,11 @@ def reading(*holding, strength=2):
         ("A man wades through deep water.", reading("flood"), "A man wades through deep floodwater."),
         ("A bus crosses a flooded road.", reading(), "A bus crosses a wet road."),
         ("A street light stands by a road.", reading("flood"), "A street light stands by a flooded road."),
+        ("A park ranger waves.", reading("flood"), "A park ranger waves amid floodwater."),
+        ("A street seller waits in a yard.", reading("flood"), "A street seller waits in a flooded yard."),
+        ("A jeep is on a dirt road.", reading("flood"), "A jeep is on a flooded dirt road."),
+        ("A forest path leads to a hut.", reading("flood"), "A flooded forest path leads to a hut."),
+        ("A jeep is on a mountain road.", reading("fog"), "A jeep is on a foggy mountain road."),
         ("A car waits at an intersection.", reading("flood"), "A car waits at a flooded intersection."),
         (
             "A truck drives down a road at night.",

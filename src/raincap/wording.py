@@ -41,15 +41,20 @@ _WEATHER = re.compile(
 _SNOW = re.compile(r" (covered )?(in|with) (the )?snow(?=[.,]|$)|\b(snowy|snow[ -]covered),? ", re.IGNORECASE)
 _NIGHT = re.compile(r",? (at|in the|during the) night( ?time)?\b(?! sky)", re.IGNORECASE)
 _GROUNDS = (
-    r"(city |town |country |village )?"
+    r"((city|town|country|village|mountain|desert|forest|park|dirt|gravel|brick|side|bike|skate|car|soccer) )?"
     r"(street|road|highway|motorway|freeway|avenue|lane|intersection|parking lot|sidewalk|path|field|yard|forest|park)"
 )
-_GROUND = re.compile(rf"\b(wet )?(?P<ground>{_GROUNDS}s?)\b(?! (light|lamp|sign|bench))")
+# A place's noun must end its phrase: it is not the "road" of "a road sign", or the "park" of "a park ranger".
+_ENDS = r"$|[.,]| (at|on|in|with|near|and|as|by|past|under|beside|between|behind|toward|through|lined)\b"
+_GOES_ON = (
+    r" (below|beneath|beyond|from|ahead|next|among|while|where|that|full|of|is|are|\w+ed|(lead|runn|curv|wind)ing"
+    r"|(run|lead|curve|wind|bend|lie)s?|(stretch|pass|cross)es)\b"
+)
+_GROUND = re.compile(rf"\b(wet )?(?P<ground>{_GROUNDS}s?)(?={_ENDS}|{_GOES_ON})")
 _WATER = re.compile(r"\b(?<=in |gh )(the )?(?P<kind>(deep |muddy |shallow |brown )*)water\b(?! drop)")
 
 _SKY = re.compile(r" (under|beneath|against) an? (\w+ ){0,2}sky$")
-# Only a noun that ends its phrase: not the "road" of "a road sign".
-_PLACE = _GROUNDS + r"(?=$|,| (at|on|in|with|near|and|as|by|past|under|beside|between|behind|toward|through|lined)\b)"
+_PLACE = rf"{_GROUNDS}(?={_ENDS})"
 _AFTER_ARTICLE = r"\b(?:(?<=\b[Aa] )|(?<=\b[Tt]he ))"
 _WET_PLACE = re.compile(rf"{_AFTER_ARTICLE}wet (?={_PLACE})")
 _BARE_PLACE = re.compile(rf"{_AFTER_ARTICLE}(?={_PLACE})")
