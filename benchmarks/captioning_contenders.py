@@ -70,7 +70,7 @@ def run_stock(job: Job, tiled: bool, started: float) -> Result:
 def load_stock(folder: Path, prompt: str, max_tokens: int, *, tiled: bool) -> Callable[[Path], str]:
     """A SmolVLM as it was published, decoding greedily. Its answer is begun for it, or it opens with "The image"."""
     import torch
-    from PIL import Image
+    from PIL import Image, ImageOps
     from transformers import AutoModelForImageTextToText, AutoProcessor
     from transformers.utils import logging
 
@@ -83,7 +83,8 @@ def load_stock(folder: Path, prompt: str, max_tokens: int, *, tiled: bool) -> Ca
     chat = f"<|im_start|>User:<image>{prompt}<end_of_utterance>\nAssistant: {OPENING}"
 
     def caption(photo: Path) -> str:
-        inputs = processor(text=chat, images=[Image.open(photo).convert("RGB")], return_tensors="pt")
+        upright = ImageOps.exif_transpose(Image.open(photo)).convert("RGB")
+        inputs = processor(text=chat, images=[upright], return_tensors="pt")
         assert tiled or inputs["pixel_values"].shape[1] == 1, "expected one tile"
         tokens = model.generate(**inputs, max_new_tokens=max_tokens, do_sample=False)
         tokens = tokens[0, inputs["input_ids"].shape[1] :]
