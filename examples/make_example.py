@@ -31,7 +31,7 @@ def main() -> None:
         command("derain", rain, "--output", folder)
         restored = Image.open(Path(folder) / rain.name).copy()
     panels = [
-        (rainy, "An ordinary captioner", command("caption", rain, "--method", "plain")),
+        (rainy, "raincap --method plain", command("caption", rain, "--method", "plain")),
         (restored, "raincap", command("caption", rain)),
     ]
     sheet = Image.new("RGB", (2 * rainy.width + 3 * MARGIN, rainy.height + TEXT_HEIGHT + MARGIN), "white")
