@@ -65,17 +65,17 @@ def test_the_packaged_recipes_are_those_that_made_the_packaged_model():
     manifest = ModelFolder.find("default").manifest
     base = read_recipe("base")
     second = read_recipe("second", ["train.restorer.start_from=base"])
-    outdoors, together, everyday = map(read_recipe, ("outdoors", "together", "everyday"))
-    real = read_recipe("real", [f"backbone.avoid={list(outdoors.backbone.avoid)}"])  # They differ in that alone.
-    for recipe in (real, outdoors, together, everyday):
-        for setting in ModelSettings.model_fields:
-            assert getattr(recipe, setting) == getattr(manifest, setting)
+    final = read_recipe("final", ["train.joint.start_from=second"])
+    real, outdoors = read_recipe("real"), read_recipe("outdoors")
+    avoiding = read_recipe("real", [f"backbone.avoid={list(outdoors.backbone.avoid)}"])  # They differ in that alone.
+    for setting in ModelSettings.model_fields:
+        assert getattr(avoiding, setting) == getattr(outdoors, setting) == getattr(manifest, setting)
     made_by = {
         "source": (base, base.train.source),
         "restorer": (second, second.train.restorer),
-        "match": (together, together.train.joint),
-        "gate": (real, real.train.gate),
-        **{name: (everyday, getattr(everyday.train, name)) for name in ("style", "reader")},
+        "match": (final, final.train.joint),
+        **{name: (real, getattr(real.train, name)) for name in ("gate", "reader")},
+        "style": (outdoors, outdoors.train.style),
     }
     assert manifest.stages.keys() == made_by.keys()
     for name, record in manifest.stages.items():
