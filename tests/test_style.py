@@ -2,12 +2,21 @@
 
 import shutil
 
+import numpy as np
 import pytest
 from conftest import draw_scene, run_in_process
+from safetensors.numpy import load_file
 
 import raincap
 
 STYLE = ["steps=40", "batch=2", "learning_rate=0.02", "speeds=['fast', 'fastest']", "validation_photos=2"]
+
+
+def train(recipe, photos, folder, *more):
+    changes = [part for change in (*STYLE, *more) for part in ("--set", f"train.style.{change}")]
+    changes += ["--set", "backbone.opening=''"]
+    assert run_in_process("train", "style", recipe, "--captions", photos, "--output", folder, *changes) == 0
+    return load_file(folder / "style.safetensors")
 
 
 @pytest.fixture(scope="module")
@@ -19,15 +28,22 @@ def styled(tmp_path_factory, tiny_model, tiny_recipe):
         draw_scene(number)[0].save(photos / f"{number}.png")
     rows = [f'{{"file_name": "{number}.png", "text": "cat sits here."}}\n' for number in range(10)]
     (photos / "metadata.jsonl").write_text("".join(rows))
-    changes = [part for change in STYLE for part in ("--set", f"train.style.{change}")]
-    changes += ["--set", "backbone.opening=''"]
-    assert run_in_process("train", "style", tiny_recipe, "--captions", photos, "--output", folder, *changes) == 0
+    train(tiny_recipe, photos, folder)
     return folder
 
 
 @pytest.mark.parametrize("speed", ["accurate", "balanced", "fast", "fastest"])
 def test_the_decoder_learns_the_manner_of_the_captions(styled, speed):
     assert raincap.load(styled, speed=speed).caption(draw_scene(20)[0]).text == "cat sits here ."
+
+
+def test_a_blend_lies_on_the_line_from_the_start_and_needs_no_new_training(styled, tiny_model, tiny_recipe, tmp_path):
+    photos, end = styled.parent / "photos", load_file(styled / "style.safetensors")
+    start = train(tiny_recipe, photos, shutil.copytree(tiny_model, tmp_path / "a"), "steps=1", "learning_rate=1e-30")
+    blend = train(tiny_recipe, photos, shutil.copytree(styled, tmp_path / "b"), "blend=0.25")
+    assert not all(np.allclose(start[key], end[key], atol=0.01) for key in start)
+    for key in start:
+        np.testing.assert_allclose(blend[key], 0.75 * start[key] + 0.25 * end[key], atol=1e-5)
 
 
 def test_a_question_is_answered_by_the_decoder_as_it_was(styled, tiny_model):

@@ -34,14 +34,6 @@ class JointStage(Stage):
         self.backbone, self.sightings = backbone, shown.all
         if schedule.frozen_blocks:
             backbone.freeze_first(encoder.source, schedule.frozen_blocks)
-        self.started_as = {name: weight.detach().clone() for name, weight in self.trained.named_parameters()}
-
-    @torch.no_grad()
-    def blend(self) -> None:
-        """Go part of the way back to the start, which keeps more of what it knew (Wortsman et al., 2022)."""
-        for part, share in self.schedule.blend.items():
-            for name, weight in self.trained.get_submodule(part).named_parameters(part):
-                weight.lerp_(self.started_as[name].to(weight.device), 1 - share)
 
     def rate_of(self, name: str) -> float:
         return self.schedule.restorer_rate if name.startswith("match.restorer.") else 1.0

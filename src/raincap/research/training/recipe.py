@@ -127,6 +127,7 @@ class StyleSchedule(MixSchedule):
 
     start_from: str | None = None  # a model, by name or folder, whose style is the starting point
     questions: NonNegativeFloat = 0.5  # the weight of the yes-or-no questions, if `backbone.answers` is set
+    blend: float = Field(default=1.0, ge=0, le=1)  # the share of the change from the start that is saved
     # These two are for a schedule with no mix.
     # Photos are encoded at each of these speeds in turn, so that one decoder serves them all.
     speeds: tuple[Speed, ...] = Field(default=("fast",), min_length=1)

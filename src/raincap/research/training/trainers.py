@@ -19,6 +19,7 @@ from raincap.networks.adapters import carry_over
 from raincap.networks.backbone import MatchedEncoder, load_backbone
 from raincap.networks.restorer import build_restorer
 from raincap.networks.vocabulary import Vocabulary
+from raincap.research.training.blending import Start
 from raincap.research.training.checkpoint import digest
 from raincap.research.training.driver import RunOptions
 from raincap.research.training.gating import Clues, GateStage
@@ -152,7 +153,9 @@ def train_style(recipe: Recipe, splits: Splits, output: Path, options: RunOption
         return False
     seen = repr((store.match, schedule.speeds, schedule.clear, recipe.weather, recipe.seed)) + store.gate
     builds_on = [seen, digest([each.captions for each in sightings.all]), repr(recipe.backbone)]
+    before = Start(style)
     finished = job.run("style", StyleStage(backbone, style, sightings, store, schedule), store.photos, builds_on)
+    before.blend(schedule.blend)
     job.save(style)
     return finished
 
@@ -211,8 +214,10 @@ def train_joint(recipe: Recipe, splits: Splits, output: Path, options: RunOption
     if start.has("style"):
         carry_over(earlier.get_submodule("style"), style)
     stage = JointStage(encoder, style, backbone, sightings, job.schedule)
+    starts = {"match": Start(encoder), "style": Start(style)}
     finished = job.run("joint", stage, [each.item.path for each in sightings.all], builds_on)
-    stage.blend()
+    for part, share in job.schedule.blend.items():
+        starts[part].blend(share)
     job.save(encoder)
     job.save(style, "style")
     refitted: dict[StageName, nn.Module] = {}
