@@ -11,7 +11,7 @@ from scipy import special, stats
 from scipy.spatial import distance
 
 import raincap
-from raincap.datasets.captions import CaptionedImage
+from raincap.datasets.captions import CaptionedImage, Splits
 from raincap.datasets.labels import Labels
 from raincap.model.folder import ModelFolder
 from raincap.networks.adapters import Frozen, LowRank
@@ -19,7 +19,8 @@ from raincap.networks.backbone import load_backbone
 from raincap.networks.pixels import to_square
 from raincap.research.adaptation.job import choose_schedule
 from raincap.research.training.losses import agreement_loss, direction_loss
-from raincap.research.training.sightings import Sighting
+from raincap.research.training.recipe import MixSchedule
+from raincap.research.training.sightings import Sighting, Sightings
 
 JOINT = "{steps = 30, batch = 2, learning_rate = 0.02, sizes = [32, 64], keep = [0.5, 1], validation_photos = 2}"
 
@@ -132,6 +133,17 @@ def test_frozen_blocks_keep_their_adapters_and_the_others_learn(train, tmp_path)
 def test_a_photo_is_mirrored_only_if_its_words_stay_true(caption, question, mirrors, tmp_path):
     item = CaptionedImage("0", tmp_path / "0.jpg", (caption,), "train", {})
     assert Sighting(item, Labels(questions=[{"question": question, "answer": True}])).mirrors is mirrors
+
+
+@pytest.mark.parametrize(
+    ("words", "drawn"), [("man", {0}), ("Woman", {1, 2}), ("a dog", {2}), ("no. 5", {4}), ("", {0, 1, 2, 3, 4, 5})]
+)
+def test_a_part_of_a_mix_takes_the_photos_whose_captions_say_its_words(words, drawn, tmp_path):
+    captions = [["Man at work."], ["A cat.", "A woman."], ["A woman's hat and a dog."], ["Many a dogma."]]
+    captions += [["Bus no. 5"], ["Bus not 5"]]
+    items = [CaptionedImage(str(n), tmp_path / f"{n}.jpg", tuple(each), None, {}) for n, each in enumerate(captions)]
+    sightings = Sightings.mixed(Splits(items, items, []), MixSchedule(steps=1, mix=[{"says": words}]), seed=0)
+    assert {int(each.item.id) for each in sightings.all[: -sightings.held_out]} == drawn
 
 
 def test_a_blend_lies_on_the_line_from_the_start_and_needs_no_new_training(train, joint, tmp_path):

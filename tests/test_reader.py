@@ -167,6 +167,7 @@ def test_training_one_stage_leaves_the_settings_of_the_others(train, trained, tm
     ("change", "cause"),
     [
         ("train.reader.mix=[{where = {source = 'moon'}}]", "No training photo has {'source': 'moon'}"),
+        ("train.reader.mix=[{says = 'moon'}]", "a caption that says 'moon'"),
         ("reader.feature_size=8", "have 32 values"),
         ("reader.blocks=[3]", "has 2 blocks"),
     ],

@@ -92,6 +92,7 @@ class Part(Settings):
     """Some of a captioned set's photos, and how they are shown."""
 
     where: dict[str, str | bool | int] = Field(default_factory=dict)  # those whose metadata has these values
+    says: str = ""  # and whose captions have this word or phrase
     photos: PositiveInt | None = None  # at most so many of them, drawn at random
     side: int | None = Field(default=None, ge=16)  # Their longer side is resized to this.
     weather: Weather | None = None  # a preset to add. With none, they are shown as they came.

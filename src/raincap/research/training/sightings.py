@@ -62,6 +62,11 @@ class Sighting:
         """Whether its captions and answers are true of its mirror image too."""
         return not any(map(_SIDED.search, [*self.captions, *(each.question for each in self.given.questions)]))
 
+    def says(self, words: str) -> bool:
+        """Whether a caption has these whole words, in any case. True if there are none."""
+        pattern = re.compile(rf"(?<!\w){re.escape(words)}(?!\w)", re.IGNORECASE)
+        return not words or any(map(pattern.search, self.captions))
+
     def clean(self) -> Image.Image:
         photo = load_image(self.item.path)
         if self.side is None:
@@ -91,7 +96,8 @@ class Sightings:
         first, last = [], []
         for part in schedule.mix:
             if not (drawn := _draw(learned, part, seed)):
-                raise TrainingError(f"No training photo has {part.where}, which a part of the recipe's mix asks for.")
+                wanted = f"{part.where} and a caption that says {part.says!r}" if part.says else part.where
+                raise TrainingError(f"No training photo has {wanted}, which a part of the recipe's mix asks for.")
             first += drawn
             last += _draw(held_out, part, seed)[: min(schedule.validation_photos, max(2, len(drawn) // 7))]
         if not last:
@@ -106,10 +112,11 @@ class Sightings:
 
 def _draw(labelled: Sequence[tuple[CaptionedImage, Labels]], part: Part, seed: int) -> list[Sighting]:
     """The draw does not depend on the count, so stages with like parts share what is stored of them."""
-    fitting = [(item, labels) for item, labels in labelled if part.where.items() <= item.extra.items()]
+    shown = (Sighting(*each, part.weather, seed, part.side, part.speed, part.encode) for each in labelled)
+    fitting = [each for each in shown if part.where.items() <= each.item.extra.items() and each.says(part.says)]
     kind = (part.side, part.weather, part.speed)
-    fitting.sort(key=lambda each: hashlib.sha256(ascii((seed, kind, each[0].id)).encode()).digest())
-    return [Sighting(*each, part.weather, seed, part.side, part.speed, part.encode) for each in fitting[: part.photos]]
+    fitting.sort(key=lambda each: hashlib.sha256(ascii((seed, kind, each.item.id)).encode()).digest())
+    return fitting[: part.photos]
 
 
 def _outlasts_weather(question: Question) -> bool:
