@@ -63,15 +63,16 @@ def test_steps_caps_every_stage():
 
 def test_the_packaged_recipes_are_those_that_made_the_packaged_model():
     manifest = ModelFolder.find("default").manifest
-    base = read_recipe("base")
+    unrestored = read_recipe("unrestored")
     second = read_recipe("second", ["train.restorer.start_from=base"])
     final = read_recipe("final", ["train.joint.start_from=second"])
     real, outdoors = read_recipe("real"), read_recipe("outdoors")
     avoiding = read_recipe("real", [f"backbone.avoid={list(outdoors.backbone.avoid)}"])  # They differ in that alone.
     for setting in ModelSettings.model_fields:
-        assert getattr(avoiding, setting) == getattr(outdoors, setting) == getattr(manifest, setting)
+        for recipe in (avoiding, outdoors, unrestored):
+            assert getattr(recipe, setting) == getattr(manifest, setting)
     made_by = {
-        "source": (base, base.train.source),
+        "source": (unrestored, unrestored.train.source),
         "restorer": (second, second.train.restorer),
         "match": (final, final.train.joint),
         **{name: (real, getattr(real.train, name)) for name in ("gate", "reader")},
