@@ -33,7 +33,7 @@ def captioner():
     ("method", "flags", "things"),
     [
         ("matched", "", ["cup", "coffee", "saucer", "heavy rain"]),
-        ("plain", " --method plain", ["Raindrops", "rim", "cup", "table"]),
+        ("plain", " --method plain", ["Water", "drips", "rim", "heavy rain"]),
     ],
 )
 def test_the_readmes_examples_name_the_same_things_offline_from_any_folder(captioner, tmp_path, method, flags, things):

@@ -66,17 +66,17 @@ def test_the_packaged_recipes_are_those_that_made_the_packaged_model():
     unrestored = read_recipe("unrestored")
     second = read_recipe("second", ["train.restorer.start_from=base"])
     final = read_recipe("final", ["train.joint.start_from=second"])
-    real, outdoors = read_recipe("real"), read_recipe("outdoors")
+    real, outdoors, together, everyday, wider = map(read_recipe, ("real", "outdoors", "together", "everyday", "wider"))
     avoiding = read_recipe("real", [f"backbone.avoid={list(outdoors.backbone.avoid)}"])  # They differ in that alone.
     for setting in ModelSettings.model_fields:
-        for recipe in (avoiding, outdoors, unrestored):
+        for recipe in (avoiding, outdoors, together, everyday, wider, unrestored):
             assert getattr(recipe, setting) == getattr(manifest, setting)
     made_by = {
         "source": (unrestored, unrestored.train.source),
         "restorer": (second, second.train.restorer),
         "match": (final, final.train.joint),
         **{name: (real, getattr(real.train, name)) for name in ("gate", "reader")},
-        "style": (outdoors, outdoors.train.style),
+        "style": (wider, wider.train.style),
     }
     assert manifest.stages.keys() == made_by.keys()
     for name, record in manifest.stages.items():

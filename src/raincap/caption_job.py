@@ -16,7 +16,9 @@ if TYPE_CHECKING:  # `--help` need not load an engine.
     from raincap.captioner import Captioner
 
 # How earlier releases' logs know the model of this name.
-_RELEASED = {"default": ("5d85650a4146", "6a5bef1a469e", "d1b1a9a8d9f1", "5bc3a67376d4", "2201c0ed9d49")}
+_RELEASED = {
+    "default": ("5d85650a4146", "6a5bef1a469e", "d1b1a9a8d9f1", "5bc3a67376d4", "2201c0ed9d49", "841b534f4b86")
+}
 
 
 @dataclass(frozen=True)
