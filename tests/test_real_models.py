@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -33,7 +34,7 @@ def captioner():
     ("method", "flags", "things"),
     [
         ("matched", "", ["cup", "coffee", "saucer", "heavy rain"]),
-        ("plain", " --method plain", ["Water", "drips", "rim", "heavy rain"]),
+        ("plain", " --method plain", ["Water", "drips", "rim", "cup|mug", "heavy rain"]),
     ],
 )
 def test_the_readmes_examples_name_the_same_things_offline_from_any_folder(captioner, tmp_path, method, flags, things):
@@ -43,7 +44,7 @@ def test_the_readmes_examples_name_the_same_things_offline_from_any_folder(capti
     done = run_process("caption", EXAMPLE, *flags.split(), cwd=tmp_path, env={**os.environ, "HF_HUB_OFFLINE": "1"})
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout == f"{captioner.caption(EXAMPLE, method=method).text}\n"
-    assert [thing for thing in things if thing in shown and thing in done.stdout] == things
+    assert [thing for thing in things if re.search(thing, shown) and re.search(thing, done.stdout)] == things
 
 
 def test_a_question_gets_the_answer_that_transformers_gives_with_one_tile(captioner):
