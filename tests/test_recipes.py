@@ -4,7 +4,7 @@ from raincap.datasets.captions import CaptionedImage, split_set
 from raincap.errors import DataError, UsageError
 from raincap.model.folder import ModelFolder
 from raincap.model.settings import ModelSettings
-from raincap.research.training.recipe import PACKAGED, RestorationWeights, read_recipe
+from raincap.research.training.recipe import PACKAGED, RestorationWeights, read_recipe, read_rounds
 
 
 @pytest.mark.parametrize(
@@ -61,26 +61,24 @@ def test_steps_caps_every_stage():
     assert {each.steps for each in (stages.target, stages.target.tune, stages.restorer, stages.match)} == {3}
 
 
-def test_the_packaged_recipes_are_those_that_made_the_packaged_model():
-    manifest = ModelFolder.find("default").manifest
-    unrestored = read_recipe("unrestored")
-    second = read_recipe("second", ["train.restorer.start_from=base"])
-    final = read_recipe("final", ["train.joint.start_from=second"])
-    real, outdoors, together, everyday, wider = map(read_recipe, ("real", "outdoors", "together", "everyday", "wider"))
-    avoiding = read_recipe("real", [f"backbone.avoid={list(outdoors.backbone.avoid)}"])  # They differ in that alone.
+def test_the_packaged_recipe_is_the_one_that_made_the_packaged_model():
+    manifest, rounds = ModelFolder.find("default").manifest, read_rounds("packaged")
     for setting in ModelSettings.model_fields:
-        for recipe in (avoiding, outdoors, together, everyday, wider, unrestored):
+        for recipe in list(rounds.values())[list(rounds).index("real") :]:
             assert getattr(recipe, setting) == getattr(manifest, setting)
+    assert rounds["final"].backbone.keep == manifest.backbone.keep  # The later rounds take it over with `match`.
     made_by = {
-        "source": (unrestored, unrestored.train.source),
-        "restorer": (second, second.train.restorer),
-        "match": (final, final.train.joint),
-        **{name: (real, getattr(real.train, name)) for name in ("gate", "reader")},
-        "style": (wider, wider.train.style),
+        "source": ("unrestored", "source"),
+        "restorer": ("second", "restorer"),
+        "match": ("final", "joint"),
+        "gate": ("real", "gate"),
+        "reader": ("real", "reader"),
+        "style": ("wider", "style"),
     }
     assert manifest.stages.keys() == made_by.keys()
     for name, record in manifest.stages.items():
-        (recipe, schedule), stored = made_by[name], dict(record.recipe)
+        recipe, stored = rounds[made_by[name][0]], dict(record.recipe)
+        schedule = getattr(recipe.train, made_by[name][1])
         assert (stored.pop("seed"), stored.pop("weather")) == (recipe.seed, recipe.weather)
         assert schedule.model_validate(stored) == schedule
         assert record.steps == schedule.steps

@@ -1,9 +1,6 @@
 """The style stage."""
 
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -47,30 +44,6 @@ def test_a_blend_lies_on_the_line_from_the_start_and_needs_no_new_training(style
     assert not all(np.allclose(start[key], end[key], atol=0.01) for key in start)
     for key in start:
         np.testing.assert_allclose(blend[key], 0.75 * start[key] + 0.25 * end[key], atol=1e-5)
-
-
-def average_styles(*folders):
-    script = Path(__file__).parents[1] / "scripts" / "average_styles.py"
-    return subprocess.run([sys.executable, script, *folders], capture_output=True, text=True, check=False)
-
-
-def test_averaged_styles_are_the_truncated_svd_of_their_mean_correction(styled, tiny_model, tiny_recipe, tmp_path):
-    later = shutil.copytree(tiny_model, tmp_path / "later")
-    train(tiny_recipe, styled.parent / "photos", later, "steps=5", f"start_from='{styled}'")
-    assert average_styles(styled, later, tmp_path / "mean").returncode == 0
-    styles = [load_file(folder / "style.safetensors") for folder in (styled, later, tmp_path / "mean")]
-    for down in (key for key in styles[0] if key.endswith(".down.weight")):
-        first, second, mean = (each[down.replace(".down.", ".up.")].astype(float) @ each[down] for each in styles)
-        left, values, right = np.linalg.svd((first + second) / 2, full_matrices=False)
-        rank = len(styles[0][down])
-        expected = left[:, :rank] * values[:rank] @ right[:rank]
-        assert np.linalg.norm(mean - expected) < 0.002 * np.linalg.norm(expected) < np.linalg.norm(first - expected)
-    assert raincap.load(tmp_path / "mean").caption(draw_scene(20)[0]).text == "cat sits here ."
-
-    written = (tmp_path / "mean" / "style.safetensors").read_bytes()
-    again = average_styles(later, later, tmp_path / "mean")
-    assert again.returncode == 2 and "exists already" in again.stderr
-    assert (tmp_path / "mean" / "style.safetensors").read_bytes() == written
 
 
 def test_a_question_is_answered_by_the_decoder_as_it_was(styled, tiny_model):

@@ -1,9 +1,10 @@
 """Recipes: TOML files that say what to train, and how."""
 
+import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -23,6 +24,7 @@ from raincap.weather.presets import find_preset
 
 PACKAGED = Path(__file__).parents[2] / "recipes"
 FORMER_NAMES = {"default": "second"}  # of packaged recipes
+_Kind = TypeVar("_Kind", bound="Recipe")
 
 
 def _known_weather(name: str) -> str:
@@ -207,26 +209,80 @@ class Recipe(ModelSettings):
     evaluate: Evaluation = Evaluation()
 
 
+class Round(Recipe):
+    """A section `[round.NAME]`. Where it names a model, it may name an earlier round."""
+
+    train: Stages = Stages()
+    only: dict[str, list[str | bool | int]] = Field(default_factory=dict)  # Use the photos with one of these values.
+    stages: list[str] | None = None  # Leave out the other sections of `train`.
+    average_with: str | None = None  # Train nothing, but give `start_from` the mean of its style and this model's.
+
+    @model_validator(mode="after")
+    def _does_one_thing(self) -> Self:
+        trains = [name for name, section in self.train if section]
+        if self.average_with and (trains or not self.start_from):
+            raise ValueError("average_with needs a start_from, and no train section")
+        if missing := set(self.stages or ()) - set(trains):
+            raise ValueError(f"stages: there is no section train.{min(missing)}")
+        return self
+
+
 def read_recipe(recipe: str | Path, changes: Sequence[str] = (), steps: int | None = None) -> Recipe:
     """Read the packaged recipe of that name, or else the file at that path.
 
     Each of `changes` is "dotted.key=value". `steps` caps the steps of every stage.
     """
+    path, fields = _read(recipe, changes)
+    if "round" in fields:
+        raise UsageError(f"{path} is a recipe of several rounds, which only `raincap train all` runs.")
+    return _checked(Recipe, fields, steps, str(path))
+
+
+def read_rounds(recipe: str | Path, changes: Sequence[str] = (), steps: int | None = None) -> dict[str, Round]:
+    """Like `read_recipe`, but the recipe's rounds in order, if it has any.
+
+    A round takes the keys that it lacks from the top of the file, or else from the `recipe` that it names.
+    """
+    path, shared = _read(recipe, changes)
+    sections, rounds = shared.pop("round", {}), {}
+    if not isinstance(sections, dict) or not all(isinstance(each, dict) for each in sections.values()):
+        raise DataError(f"{path}: give each round a section [round.NAME].")
+    for name, own in sections.items():
+        if not re.fullmatch(r"[a-z0-9_-]+", name):
+            raise DataError(f"{path}: the round {name!r} names a folder, so it may have only a-z, 0-9, _ and -.")
+        given = _read(str(own.pop("recipe")), (), path.parent)[1] if "recipe" in own else shared
+        read = _checked(Round, _merged(given, own), steps, f"{path}: round {name}")
+        kept = {stage: section for stage, section in read.train if read.stages is None or stage in read.stages}
+        rounds[name] = read.model_copy(update={"train": Stages(**kept)})
+    return rounds
+
+
+def _read(recipe: str | Path, changes: Sequence[str], folder: Path = Path()) -> tuple[Path, dict[str, Any]]:
     packaged = {file.stem: file for file in sorted(PACKAGED.glob("*.toml"))}
-    path = packaged.get(FORMER_NAMES.get(str(recipe), str(recipe)), Path(recipe))
+    path = packaged.get(FORMER_NAMES.get(str(recipe), str(recipe)), folder / recipe)
     if not path.is_file():
-        raise DataError(f"{recipe}: no such recipe. Give a TOML file, or one of: {', '.join(packaged)}.")
+        raise DataError(f"{path}: no such recipe. Give a TOML file, or one of: {', '.join(packaged)}.")
     try:
         fields = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except ValueError as error:
         raise DataError(f"{path}: not a UTF-8 TOML file: {error}") from error
     for change in changes:
         _apply(change, fields)
+    return path, fields
+
+
+def _checked(kind: type[_Kind], fields: dict[str, Any], steps: int | None, place: str) -> _Kind:
     try:
-        read = Recipe.model_validate(fields)
-        return read if steps is None else Recipe.model_validate(_capped(read.model_dump(), steps))
+        read = kind.model_validate(fields)
+        return read if steps is None else kind.model_validate(_capped(read.model_dump(), steps))
     except ValidationError as error:
-        raise DataError(f"{path}: {explain(error)}") from error
+        raise DataError(f"{place}: {explain(error)}") from error
+
+
+def _merged(given: Any, own: Any) -> Any:
+    if isinstance(given, dict) and isinstance(own, dict):
+        return given | {key: _merged(given.get(key), value) for key, value in own.items()}
+    return own
 
 
 def _apply(change: str, fields: dict[str, Any]) -> None:

@@ -1,6 +1,6 @@
 """A function for each stage of a recipe: what it starts from, and what learns. The table of them is at the end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -48,10 +48,16 @@ def check_recipe(recipe: Recipe) -> None:
 def train_all(recipe: Recipe, splits: Splits, output: Path, options: RunOptions) -> bool:
     """Train each stage that the recipe has, in turn. False if the time ran out first."""
     check_recipe(recipe)
+    names = [name for name, section in recipe.train if section]
+    return in_turn([partial(train_stage, name, recipe, splits, output) for name in names], options)
+
+
+def in_turn(runs: Sequence[Callable[[RunOptions], bool]], options: RunOptions) -> bool:
+    """Give each run the minutes that are left, until one pauses."""
     started = monotonic()
-    for name in (name for name, section in recipe.train if section):
+    for run in runs:
         minutes = None if options.minutes is None else options.minutes - (monotonic() - started) / 60
-        if not train_stage(name, recipe, splits, output, replace(options, minutes=minutes)):
+        if not run(replace(options, minutes=minutes)):
             return False
     return True
 
