@@ -130,6 +130,14 @@ def test_no_model_is_replaced(train, trained, tiny_model, tmp_path, capsys):
     assert (weights(other), weights(trained)) == (weights(tiny_model), before)
 
 
+def test_a_lone_average_replaces_only_its_own_model(trained, tiny_model, photos, tmp_path):
+    (tmp_path / "mean.toml").write_text(f"round.mean = {{ start_from = '{trained}', average_with = '{trained}' }}")
+    command = ["train", "all", tmp_path / "mean.toml", "--captions", photos / "metadata.jsonl", "--output"]
+    other = shutil.copytree(tiny_model, tmp_path / "other")
+    assert [run_in_process(*command, output) for output in (tmp_path / "new", tmp_path / "new", other)] == [0, 0, 2]
+    assert weights(other) == weights(tiny_model)
+
+
 def test_one_stage_of_several_rounds_is_refused(train, tmp_path, capsys):
     assert train(tmp_path, stage="style") == 2
     assert "only `raincap train all`" in capsys.readouterr().err

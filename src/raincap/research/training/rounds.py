@@ -30,7 +30,7 @@ def train_rounds(
     kept = output / "runs" / "rounds"
     if options.restart:
         raise UsageError(f"To train a round anew, delete its folder in {kept}, and what the later rounds made.")
-    if (output / MANIFEST).exists() and len(rounds) > 1 and not kept.is_dir():
+    if (output / MANIFEST).exists() and not kept.is_dir():
         raise UsageError(f"{output} holds another model. Choose another --output.")
     folders: dict[str, Path] = {}
     runs = []
@@ -41,6 +41,7 @@ def train_rounds(
             raise TrainingError(f"round {name}: {error}") from error
         folders[name] = output if number == len(rounds) else kept / name
         runs.append(partial(_run, recipe, photos, folders[name], partial(begin, name)))
+    kept.mkdir(parents=True, exist_ok=True)
     return in_turn(runs, options)
 
 
