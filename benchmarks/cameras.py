@@ -43,7 +43,7 @@ from PIL import Image, ImageOps
 import raincap
 from raincap.facts import TAGS
 from raincap.media.images import load_image, to_float
-from raincap.model.caption import Caption
+from raincap.model.result import Caption
 from raincap.weather.depth import prior_depth
 from raincap.weather.presets import find_preset
 from raincap.weather.synthesis import render

@@ -25,8 +25,8 @@ import captioning_contenders as contenders
 import captioning_report as report
 from captioning_contenders import Job, Result
 
-from raincap.choices import SPEEDS
 from raincap.errors import RaincapError, UsageError
+from raincap.model.choices import SPEEDS
 
 RIVALS = ("one-tile", "default", "torch")
 
@@ -78,10 +78,10 @@ def apart(function: Callable[..., Any], *arguments: Any) -> Any:
 def prepare(options: argparse.Namespace, work: Path) -> tuple[Job, list[tuple[str, ...]]]:
     """The job, and each photo's reference captions if there are any."""
     import raincap
-    from raincap import hub
     from raincap.datasets.captions import read_captions
-    from raincap.media.files import find_images
+    from raincap.media.paths import find_images
     from raincap.model.folder import ModelFolder
+    from raincap.system import hub
 
     settings = ModelFolder.find(options.model).manifest.backbone
     if settings.kind != "smolvlm":

@@ -20,7 +20,7 @@ import av
 import cv2
 import numpy as np
 
-from raincap.video.files import BURST_FRAMES, VideoFile, sample
+from raincap.video.recordings import BURST_FRAMES, VideoFile, sample
 from raincap.video.scenes import ChangeDetector, Scene
 from raincap.weather.depth import prior_depth
 from raincap.weather.presets import find_preset

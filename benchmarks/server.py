@@ -28,8 +28,8 @@ from pathlib import Path
 import httpx
 import psutil
 
-from raincap.choices import SPEEDS
-from raincap.media.files import find_images
+from raincap.media.paths import find_images
+from raincap.model.choices import SPEEDS
 
 RAINCAP = [sys.executable, "-m", "raincap"]
 BATCH = 16

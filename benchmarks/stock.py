@@ -12,10 +12,10 @@ from pathlib import Path
 
 from captioning_contenders import load_stock
 
-from raincap import hub
 from raincap.datasets.captions import read_captions
 from raincap.model.folder import ModelFolder
 from raincap.model.sentences import first_sentence
+from raincap.system import hub
 
 
 def main() -> None:

@@ -29,9 +29,9 @@ from PIL import Image, ImageOps
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 import raincap
-from raincap.media.files import find_images
 from raincap.media.images import load_image, to_float
-from raincap.video.files import BURST_FRAMES, VideoFile, sample
+from raincap.media.paths import find_images
+from raincap.video.recordings import BURST_FRAMES, VideoFile, sample
 from raincap.video.scenes import Scene
 from raincap.video.selection import combine_burst
 from raincap.weather.depth import prior_depth

@@ -10,7 +10,7 @@ import torch
 from raincap.engines.onnx import GRAPHS
 from raincap.engines.torch import TorchEngine
 from raincap.model.folder import ModelFolder
-from raincap.networks.filters import gently, normalise_contrast
+from raincap.networks.tensor_filters import gently, normalise_contrast
 from raincap.research.exporting import graphs
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from conftest import COLOURS, draw_scene
 from PIL import Image
 
-from raincap.model.caption import Caption
+from raincap.model.result import Caption
 
 RED, GREEN, BLUE, YELLOW = range(4)
 PASSWORD = "s3cret@pa:ss"

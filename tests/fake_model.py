@@ -11,7 +11,7 @@ import raincap
 from raincap.cli import main
 from raincap.errors import ImageError, UsageError
 from raincap.media.images import load_image
-from raincap.model.caption import Caption
+from raincap.model.result import Caption
 
 
 class FakeModel:

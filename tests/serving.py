@@ -9,9 +9,9 @@ from types import SimpleNamespace
 from PIL import Image, ImageOps
 
 from raincap.media.images import load_image
-from raincap.model.caption import Caption
+from raincap.model.result import Caption
 from raincap.server.app import Server, bind
-from raincap.server.settings import Settings
+from raincap.server.options import Settings
 
 
 def photo(number, format="PNG", size=(48, 32)):

@@ -13,7 +13,7 @@ from conftest import draw_scene, run_in_process, run_process
 from PIL import Image
 
 import raincap
-from raincap.model.methods import Method
+from raincap.engines.methods import Method
 
 METHODS = ["plain", "normalised", "source", "derained", "matched"]
 

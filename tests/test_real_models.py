@@ -17,8 +17,8 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import raincap
+from raincap.engines.methods import Method
 from raincap.model.folder import PACKAGED
-from raincap.model.methods import Method
 from raincap.model.pixels import to_square
 
 ROOT = Path(__file__).parent.parent

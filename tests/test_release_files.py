@@ -18,15 +18,15 @@ from huggingface_hub import constants
 from PIL import Image
 
 import raincap
-from raincap import caption_job
-from raincap.adaptation.report import Report
 from raincap.datasets.captions import read_captions
+from raincap.datasets.pairs import open_pairs
 from raincap.datasets.rainy_format import read_layer, read_manifest
-from raincap.datasets.stored_pairs import open_pairs
-from raincap.evaluation.results import Comparison
-from raincap.models.folder import ModelFolder
-from raincap.training.checkpoint import read_state
-from raincap.training.recipe import read_recipe
+from raincap.model.folder import ModelFolder
+from raincap.outputs import caption_job
+from raincap.research.adaptation.before_after import Report
+from raincap.research.evaluation.results import Comparison
+from raincap.research.training.checkpoint import read_state
+from raincap.research.training.recipe import read_recipe
 
 onnxruntime.disable_telemetry_events()
 ARCHIVE = Path(__file__).parent / "release" / "0.1.0" / "files.tar.xz"

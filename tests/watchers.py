@@ -13,8 +13,8 @@ from pathlib import Path
 
 from clips import ColourNamer, jpeg
 
-from raincap.cameras.service import Service
-from raincap.cameras.settings import gather
+from raincap.cameras.config import gather
+from raincap.cameras.loop import Service
 from raincap.facts import TAGS
 
 

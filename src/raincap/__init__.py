@@ -7,7 +7,6 @@ print(raincap.load().caption("storm.jpg").text)
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from raincap import released
 from raincap.errors import DataError, ImageError, ModelError, RaincapError, TrainingError, UsageError
 
 if TYPE_CHECKING:
@@ -30,8 +29,6 @@ __all__ = [
     "load",
     "load_restorer",
 ]
-
-released.install()
 
 # Imported on first use, because torch takes seconds to load.
 _MODULES = {

@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 import numpy as np
 from PIL import Image
 
-from raincap.choices import CPU_BATCH, GPU_BATCH, SPEEDS, Speed, choose
 from raincap.engines import in_torch, open_engine
+from raincap.engines.methods import Method, Prepared, available_methods, look_at
 from raincap.errors import ImageError, UsageError, enough_memory
 from raincap.media.images import ImageSource, describe, load_image
-from raincap.model.caption import Caption
+from raincap.model.choices import CPU_BATCH, GPU_BATCH, SPEEDS, Speed, choose
 from raincap.model.confidence import confidence
 from raincap.model.folder import ModelFolder
-from raincap.model.methods import Method, Prepared, available_methods, look_at
 from raincap.model.reader import WeatherReader
+from raincap.model.result import Caption
 from raincap.model.sentences import Request, Sentence, first_sentence
-from raincap.wording import compose
+from raincap.model.wording import compose
 
 if TYPE_CHECKING:
     import torch

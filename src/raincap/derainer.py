@@ -10,10 +10,10 @@ import numpy as np
 from PIL import Image
 
 from raincap.engines import in_torch, open_engine
+from raincap.engines.interface import Engine, Layers
 from raincap.errors import UsageError
 from raincap.media.filters import enlarge
 from raincap.media.images import ImageSource, from_float, load_image
-from raincap.model.engine import Engine, Layers
 from raincap.model.folder import ModelFolder
 from raincap.model.pixels import shrink
 

@@ -20,6 +20,9 @@ from conftest import draw_scene, run_in_process
 from fake_model import FakeModel
 from huggingface_hub import constants
 from PIL import Image
+from raincap.adaptation.measuring import Bench
+from raincap.training.checkpoint import checkpoint_file, read_state
+from raincap.training.recipe import PACKAGED, read_recipe
 from tiny_captioners import save_captioner
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import (
@@ -31,10 +34,7 @@ from transformers import (
 )
 
 import raincap
-from raincap.adaptation.measuring import Bench
 from raincap.datasets import rainy_set
-from raincap.training.checkpoint import checkpoint_file, read_state
-from raincap.training.recipe import PACKAGED, read_recipe
 
 COMMIT = "0" * 40
 SCHEDULE = "steps = 2, batch = 2, learning_rate = 0.02, validate_every = 1, validation_photos = 1"

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from raincap.cameras.config import OFFLINE, CameraSettings, Rule
 from raincap.cameras.feeds import ChosenFrame
-from raincap.cameras.settings import OFFLINE, CameraSettings, Rule
+from raincap.cameras.sources import Notice
 from raincap.captioner import Captioner
 from raincap.errors import one_line
 from raincap.facts import THRESHOLD, named_in
-from raincap.model.caption import Caption
+from raincap.model.result import Caption
 from raincap.model.sentences import Request
 from raincap.outputs.rows import Row, rounded, row_of
 from raincap.video.selection import same_words
-from raincap.video.sources import Notice
 
 GRACE = 30.0  # seconds for which a camera may be away before the rule "offline" is true
 

@@ -13,12 +13,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from raincap.cameras.settings import CameraSettings
-from raincap.video.folders import Folder
+from raincap.cameras.config import CameraSettings
+from raincap.cameras.folders import Folder
+from raincap.cameras.sources import Glimpse, Mark, Notice
+from raincap.cameras.streams import Stream
+from raincap.cameras.watching import find_source, is_device
 from raincap.video.scenes import Map
-from raincap.video.sources import Glimpse, Mark, Notice
-from raincap.video.streams import Stream
-from raincap.video.watching import find_source, is_device
 
 SECOND_CHANCE = 900.0  # seconds before a camera that refused us is tried again
 MOST_WAITING = 3  # frames of one stream: enough for before, during and after a visit

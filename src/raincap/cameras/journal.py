@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from raincap.errors import RaincapError, UsageError
-from raincap.storage import Journal, beside
+from raincap.system.storage import Journal, beside
 
 FORMAT_VERSION = 1
 

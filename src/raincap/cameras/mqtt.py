@@ -9,11 +9,11 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import parse_qs, unquote
 
-from raincap.cameras.settings import CameraSettings, slug
+from raincap.cameras.config import CameraSettings, slug
 from raincap.errors import UsageError, import_extra
 from raincap.facts import TAGS, THRESHOLD
 from raincap.outputs.rows import Row
-from raincap.video.urls import host_and_path, login, only_host
+from raincap.system.urls import host_and_path, login, only_host
 
 FIRST_RETRY, LONGEST_RETRY = 1, 30  # seconds
 LONGEST_STATE = 255  # characters, in Home Assistant

@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 from raincap.cameras.journal import CameraJournal, Post
 from raincap.errors import RaincapError
-from raincap.video.urls import host_and_path, login, only_host
+from raincap.system.urls import host_and_path, login, only_host
 
 TIMEOUT = 15.0  # seconds
 FIRST_RETRY, LONGEST_RETRY = 1.0, 60.0  # seconds

@@ -11,7 +11,7 @@ import typer
 
 from raincap.distribution import SLIM_LACKS, how_to_install, installed
 from raincap.errors import RaincapError, UsageError, is_out_of_memory
-from raincap.storage import NO_ROOM
+from raincap.system.storage import NO_ROOM
 
 # In the order of `--help`. Each is the function of its name, in the module of its name.
 COMMANDS = "caption watch serve derain synth score evaluate adapt export train reproduce".split()  # noqa: SIM905

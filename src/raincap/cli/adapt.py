@@ -11,7 +11,7 @@ import typer
 from raincap.cli import common
 from raincap.cli.train import Workers
 from raincap.errors import DataError, UsageError, import_extra, report
-from raincap.media.files import find_images
+from raincap.media.paths import find_images
 
 _MINUTES = 30.0
 _MOST_RAINY = 500  # Each one's layers are kept in memory.
@@ -62,8 +62,8 @@ def adapt(
     import_extra("accelerate", "train", "Adapting")
     from raincap.cli import training_run as run  # These import torch, so wrong usage is named first.
     from raincap.model.folder import MANIFEST, PACKAGED
-    from raincap.research.adaptation import job
-    from raincap.research.adaptation.report import FILES
+    from raincap.research.adaptation import adapting
+    from raincap.research.adaptation.before_after import FILES
     from raincap.research.training.checkpoint import checkpoint_file
 
     if output.resolve() in (Path(model).resolve(), (PACKAGED / model).resolve()):
@@ -73,13 +73,15 @@ def adapt(
 
     with run.locked_model(output):
         fetching = time.monotonic()
-        start = job.open_model(model, revision)
+        start = adapting.open_model(model, revision)
         began += time.monotonic() - fetching
         photos = _enough(run.readable(found, at_least=_CHECKED_AT), images)
         rainy_photos = _enough(run.readable(found_rainy, at_least=_CHECKED_AT), rainy) if rainy else []
-        task = job.Task(model, output, photos, rainy_photos, weather, seed, held_out, minutes or _MINUTES, steps, began)
+        task = adapting.Task(
+            model, output, photos, rainy_photos, weather, seed, held_out, minutes or _MINUTES, steps, began
+        )
         with run.run_options(None, workers, restart=restart) as options:
-            result = job.adapt(start, task, options, report)
+            result = adapting.adapt(start, task, options, report)
     print(result.as_text(), end="")
     report(f"the model and this report are in {output}. Use it with --model {output}")
     total = len(found) + len(found_rainy)

@@ -12,15 +12,15 @@ from typing import Annotated, Any, get_args
 
 import typer
 
-from raincap.caption_job import CaptionJob
 from raincap.cli import common
 from raincap.cli.common import Engine, Method, Speed
 from raincap.cluster.captioning import caption_on_ray
 from raincap.cluster.session import check_ray
 from raincap.errors import ImageError, UsageError, report
-from raincap.media.files import find_images
-from raincap.media.formats import is_video
-from raincap.model.caption import Caption
+from raincap.media.file_types import is_video
+from raincap.media.paths import find_images
+from raincap.model.result import Caption
+from raincap.outputs.caption_job import CaptionJob
 from raincap.outputs.destinations import is_stream, open_destination
 from raincap.outputs.formats import FORMATS, OutputFormat, choose_format, formats_for
 from raincap.outputs.rows import Options, SidecarName

@@ -11,8 +11,8 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from raincap.choices import ENGINES, SPEEDS
 from raincap.errors import ImageError, UsageError, report
+from raincap.model.choices import ENGINES, SPEEDS
 
 INTERRUPTED = 130  # the exit status after Ctrl-C
 

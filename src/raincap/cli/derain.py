@@ -9,7 +9,7 @@ import typer
 import raincap
 from raincap.cli import common
 from raincap.errors import ImageError, UsageError, enough_memory, report
-from raincap.media.files import LAYER_TAGS, find_images, output_names, own_suffix
+from raincap.media.paths import LAYER_TAGS, find_images, output_names, own_suffix
 
 
 class Format(StrEnum):

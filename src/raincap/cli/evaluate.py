@@ -10,7 +10,7 @@ import raincap
 from raincap.cli import common
 from raincap.errors import UsageError, report
 from raincap.research.evaluation.columns import TableFormat
-from raincap.storage import write_atomically
+from raincap.system.storage import write_atomically
 
 
 def evaluate(

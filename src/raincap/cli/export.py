@@ -7,7 +7,7 @@ import typer
 
 from raincap.cli import common
 from raincap.errors import UsageError, report
-from raincap.storage import FOLDER_LOCK, locked_folder
+from raincap.system.storage import FOLDER_LOCK, locked_folder
 
 
 def export(

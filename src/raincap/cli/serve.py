@@ -7,7 +7,7 @@ import typer
 import raincap
 from raincap.cli import common
 from raincap.errors import import_extra, report
-from raincap.server.settings import Settings
+from raincap.server.options import Settings
 
 
 def serve(

@@ -9,8 +9,8 @@ import typer
 from raincap.cli import common
 from raincap.cluster.session import check_ray
 from raincap.errors import UsageError, report
-from raincap.media.files import find_images
-from raincap.storage import FOLDER_LOCK, locked_folder
+from raincap.media.paths import find_images
+from raincap.system.storage import FOLDER_LOCK, locked_folder
 
 if TYPE_CHECKING:
     from raincap.datasets.captions import CaptionedImage

@@ -14,13 +14,13 @@ from raincap.cli import common
 from raincap.datasets.captions import CaptionedImage, Splits, read_captions, require_images, split_set
 from raincap.datasets.pairs import Pairs, RainedOn, open_pairs
 from raincap.errors import ImageError, report
-from raincap.media.files import find_images
 from raincap.media.images import load_image
+from raincap.media.paths import find_images
 from raincap.research.training.checkpoint import RunState
 from raincap.research.training.driver import RunOptions
 from raincap.research.training.job import written_by
 from raincap.research.training.recipe import Recipe
-from raincap.storage import locked_folder
+from raincap.system.storage import locked_folder
 from raincap.weather.presets import find_preset
 
 PAUSED = "paused, as the time is up. Run the same command again to go on."

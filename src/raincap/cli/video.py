@@ -12,12 +12,12 @@ import typer
 
 from raincap.cli import common
 from raincap.errors import UsageError, report
-from raincap.media.files import output_names
+from raincap.media.paths import output_names
 from raincap.outputs.destinations import check_free, is_stream, open_destination
 from raincap.outputs.formats import OutputFormat, choose_format
 from raincap.outputs.rows import Options
 from raincap.video import TimedCaption, VideoError, caption_video
-from raincap.video.files import VideoFile, check_interval
+from raincap.video.recordings import VideoFile, check_interval
 from raincap.video.scenes import ChangeDetector
 
 if TYPE_CHECKING:

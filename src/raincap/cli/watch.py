@@ -96,8 +96,8 @@ def watch(
     engine: common.EngineOption = common.DEFAULT_ENGINE,
 ) -> None:
     """Follow cameras, caption each whenever its scene changes, and send alerts."""
-    from raincap.cameras.service import Service
-    from raincap.cameras.settings import Settings, gather
+    from raincap.cameras.config import Settings, gather
+    from raincap.cameras.loop import Service
 
     flags = {name: value for name, value in _given(context).items() if name in Settings.model_fields}
     flags |= {name: common.parse_zones(flags[name]) for name in ("zones", "ignore") if name in flags}

@@ -5,12 +5,12 @@ from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
-from raincap.caption_job import CaptionJob
-from raincap.choices import CPU_BATCH, GPU_BATCH
 from raincap.cluster.pool import Pool, Work, error_for
 from raincap.cluster.session import connected
 from raincap.errors import ImageError
-from raincap.model.caption import Caption
+from raincap.model.choices import CPU_BATCH, GPU_BATCH
+from raincap.model.result import Caption
+from raincap.outputs.caption_job import CaptionJob
 from raincap.outputs.rows import rounded
 
 _CORES = 4  # for each worker, unless told how many workers

@@ -9,7 +9,7 @@ from typing import Any
 from raincap.datasets import records
 from raincap.datasets.records import Row
 from raincap.errors import DataError
-from raincap.media.files import composed
+from raincap.media.paths import composed
 
 _TOKEN_LINE = re.compile(r"\s*(?P<name>[^\t]+?)#(?P<number>\d+)(?:\s+(?P<caption>[^\t]*)\s*)?")
 _TOKEN_FILE = re.compile(r"\s*[^\t\n,;|]+\.\w+#\d+\s")

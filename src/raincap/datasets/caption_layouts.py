@@ -8,7 +8,7 @@ from pathlib import Path
 from raincap.datasets.caption_formats import split_name
 from raincap.datasets.records import name_some
 from raincap.errors import DataError
-from raincap.media.files import is_hidden, on_disk
+from raincap.media.paths import is_hidden, on_disk
 
 _CAPTION_FILE = re.compile(
     r"metadata\.(jsonl|csv)|dataset_.*\.json|captions.*\.(json|jsonl|csv|tsv|txt)"

@@ -10,7 +10,7 @@ from raincap.datasets import caption_layouts as layouts
 from raincap.datasets.caption_formats import Entry, parse, split_name
 from raincap.datasets.records import name_some, repeated
 from raincap.errors import DataError
-from raincap.media.files import on_disk
+from raincap.media.paths import on_disk
 
 logger = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from PIL import Image
 from raincap.datasets.rainy_format import MANIFEST, WHITE, read_layer, read_manifest, read_progress
 from raincap.datasets.records import name_some
 from raincap.errors import DataError, ImageError, UsageError
-from raincap.media.files import composed, find_images
 from raincap.media.images import load_image, to_float
+from raincap.media.paths import composed, find_images
 from raincap.weather.equation import Pixels
 from raincap.weather.image_ops import resize
 from raincap.weather.presets import Preset

@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 
 from raincap.datasets.records import read_text
 from raincap.errors import DataError, ImageError
-from raincap.storage import Journal, atomic_path, write_atomically
+from raincap.system.storage import Journal, atomic_path, write_atomically
 from raincap.weather.equation import Pixels
 
 FORMAT_VERSION = 1

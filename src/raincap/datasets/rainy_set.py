@@ -20,9 +20,9 @@ from raincap.datasets.captions import CaptionedImage
 from raincap.datasets.rainy_format import PARTS, Entry, Made, Progress, Settings, to_levels, write_levels
 from raincap.datasets.records import name_some, repeated
 from raincap.errors import DataError, ImageError, UsageError, enough_memory
-from raincap.media.files import UNFIT_FOR_DATASETS, composed, output_names
 from raincap.media.images import count_pixels, load_image, save_png
-from raincap.storage import Journal
+from raincap.media.paths import UNFIT_FOR_DATASETS, composed, output_names
+from raincap.system.storage import Journal
 from raincap.weather.api import Shower
 from raincap.weather.depth_sources import DepthSource
 from raincap.weather.equation import Pixels

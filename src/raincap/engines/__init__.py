@@ -6,10 +6,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from raincap.choices import ENGINES, Speed, choose
+from raincap.engines.interface import Engine
 from raincap.engines.onnx import OnnxEngine, why_not
 from raincap.errors import UsageError
-from raincap.model.engine import Engine
+from raincap.model.choices import ENGINES, Speed, choose
 from raincap.model.folder import ModelFolder
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def open_engine(folder: ModelFolder, name: str, device: str, speed: Speed, *, ca
         raise UsageError(f"The onnx engine {cause}. Use the torch engine.")
 
     from raincap.engines.torch import TorchEngine  # It takes seconds, and a slim install has no torch.
-    from raincap.networks.pixels import find_device
+    from raincap.system.devices import find_device
 
     found = find_device(device)
     if name == "auto" and found.type == "cpu" and not obstacle:

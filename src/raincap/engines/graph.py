@@ -10,8 +10,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from raincap.model.checkpoint import Layer
-from raincap.storage import atomic_path
+from raincap.model.weight_files import Layer
+from raincap.system.storage import atomic_path
 
 Value = str  # the name of an array in the graph
 

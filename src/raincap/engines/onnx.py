@@ -13,19 +13,19 @@ from typing import cast
 
 import numpy as np
 
-from raincap import hub
-from raincap.choices import Speed
+from raincap.engines.interface import EncoderName, Engine, Layers, RestorerName, Sides
 from raincap.engines.runtime import Session, count_threads, prepared
 from raincap.media.filters import bicubic
 from raincap.model import smolvlm
+from raincap.model.choices import Speed
 from raincap.model.decoding import Decoder, OnText
-from raincap.model.engine import EncoderName, Engine, Layers, RestorerName, Sides
 from raincap.model.folder import Manifest, ModelFolder, StageName
 from raincap.model.merging import merge
 from raincap.model.pixels import to_patches
 from raincap.model.sentences import Request, Sentence
 from raincap.model.settings import RestorerSettings, SmolVLMSettings
 from raincap.model.smolvlm import SmolVLMFiles
+from raincap.system import hub
 
 GRAPHS = Path(__file__).with_name("graphs")
 

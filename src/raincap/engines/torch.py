@@ -10,19 +10,20 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from raincap import hub
-from raincap.choices import Speed
+from raincap.engines.interface import EncoderName, Engine, Layers, RestorerName, Sides
+from raincap.engines.methods import Method, Prepared
+from raincap.model.choices import Speed
 from raincap.model.decoding import OnText
-from raincap.model.engine import EncoderName, Engine, Layers, RestorerName, Sides
 from raincap.model.folder import ModelFolder, StageName, fingerprint
-from raincap.model.methods import Method, Prepared
 from raincap.model.sentences import Request, Sentence
 from raincap.networks.backbone import Backbone, MatchedEncoder, load_backbone
-from raincap.networks.filters import gently, normalise_contrast
 from raincap.networks.gate import Gate
-from raincap.networks.pixels import enlarge, pooling_device
-from raincap.networks.reader import Dino
+from raincap.networks.reader_head import Dino
 from raincap.networks.restorer import Restorer, build_restorer
+from raincap.networks.tensor_filters import gently, normalise_contrast
+from raincap.networks.tensors import enlarge
+from raincap.system import hub
+from raincap.system.devices import pooling_device
 
 
 class TorchEngine(Engine):

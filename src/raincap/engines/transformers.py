@@ -8,9 +8,9 @@ import numpy as np
 
 from raincap.engines.graph import Graph, Value
 from raincap.model import smolvlm
-from raincap.model.checkpoint import Layer
 from raincap.model.reader import DinoFiles
 from raincap.model.smolvlm import SmolVLMFiles
+from raincap.model.weight_files import Layer
 
 Weights = Mapping[str, np.ndarray]
 

@@ -13,10 +13,10 @@ from PIL.ExifTags import Base
 
 from raincap.errors import ImageError, import_extra
 from raincap.media import jpeg
-from raincap.media.formats import SUFFIXES_OF
+from raincap.media.file_types import SUFFIXES_OF
 from raincap.media.images import changes_colours, normalise, open_image
 from raincap.media.metadata import Metadata, parse_exif, writable
-from raincap.storage import write_atomically
+from raincap.system.storage import write_atomically
 
 _OPTIONS: dict[str, dict[str, Any]] = {
     "PNG": {"compress_level": 1},

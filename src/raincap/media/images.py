@@ -16,9 +16,9 @@ from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from raincap.errors import ImageError, RaincapError, import_extra, is_out_of_memory
 from raincap.media import jpeg, png
-from raincap.media.files import on_disk
-from raincap.media.formats import HEADER_BYTES, PILLOW_FORMATS, RAW_SUFFIXES, identify
-from raincap.storage import atomic_path
+from raincap.media.file_types import HEADER_BYTES, PILLOW_FORMATS, RAW_SUFFIXES, identify
+from raincap.media.paths import on_disk
+from raincap.system.storage import atomic_path
 
 
 class SupportsArray(Protocol):

@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 from tokenizers import Tokenizer
 
-from raincap import hub
 from raincap.model.search import Hypothesis, Language, Limits, search
 from raincap.model.sentences import Request, Sentence, settled, tidy
 from raincap.model.smolvlm import EMBEDDINGS, SmolVLMFiles
+from raincap.system import hub
 
 # The chat template, for one image with no tiles. The image's features, then the prompt, go between the parts.
 _TEMPLATE = ("<|im_start|>User:<fake_token_around_image><global-img>", "<fake_token_around_image>")

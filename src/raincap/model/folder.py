@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from raincap.errors import ModelError
 from raincap.model import MANIFEST, PACKAGED, local
 from raincap.model.settings import ModelSettings, Settings, explain
-from raincap.storage import write_atomically
+from raincap.system.storage import write_atomically
 
 if TYPE_CHECKING:
     import torch

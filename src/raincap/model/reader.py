@@ -5,14 +5,14 @@ import math
 import numpy as np
 from pydantic import BaseModel
 
-from raincap import hub
 from raincap.errors import ModelError
 from raincap.facts import TAGS, WEATHERS, Reading
-from raincap.model.checkpoint import Checkpoint, Layer
 from raincap.model.folder import ModelFolder
 from raincap.model.local import model_id
 from raincap.model.pixels import to_patches
 from raincap.model.settings import ReaderSettings
+from raincap.model.weight_files import Checkpoint, Layer
+from raincap.system import hub
 
 FLAGS = TAGS[len(WEATHERS) :]  # These are independent of each other. The weathers exclude each other.
 THINGS = ("flood", "person", "vehicle")  # The flags that the captioner's features help to find.

@@ -6,12 +6,12 @@ from typing import Literal, NamedTuple
 import numpy as np
 from pydantic import AliasChoices, AliasPath, BaseModel, Field
 
-from raincap import hub
-from raincap.choices import Speed
-from raincap.model.checkpoint import Checkpoint, Layer
+from raincap.model.choices import Speed
 from raincap.model.folder import ModelFolder, StageName
 from raincap.model.local import model_id
 from raincap.model.settings import SmolVLMSettings
+from raincap.model.weight_files import Checkpoint, Layer
+from raincap.system import hub
 
 MODEL_TYPES = ("idefics3", "smolvlm")
 VISION, TEXT = "model.vision_model", "model.text_model"

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from raincap.model.checkpoint import Layer
+from raincap.model.weight_files import Layer
 
 _ROW_NORM = 3**-0.5  # of a new layer's weights, so that a refitted adapter learns as fast as a new one
 

@@ -8,15 +8,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import ResNetModel
 
-from raincap import hub
-from raincap.choices import Speed
 from raincap.errors import DataError
+from raincap.model.choices import Speed
 from raincap.model.folder import ModelFolder, fingerprint
 from raincap.model.settings import AttendTellSettings
 from raincap.networks.attention_decoder import AttentionDecoder, beam_search
 from raincap.networks.backbone import Backbone, View
-from raincap.networks.pixels import pooling_device
 from raincap.networks.vocabulary import START, Vocabulary
+from raincap.system import hub
+from raincap.system.devices import pooling_device
 
 _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # of ImageNet, which the ResNets learned on
 

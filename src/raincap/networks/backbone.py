@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from raincap.choices import Speed
 from raincap.errors import TrainingError, UsageError
+from raincap.model.choices import Speed
 from raincap.model.decoding import OnText
 from raincap.model.folder import ModelFolder
 from raincap.model.sentences import Request, Sentence
@@ -16,8 +16,8 @@ from raincap.networks.restorer import Restorer
 
 # The class of each kind of backbone. They are imported on use, as two of them need transformers.
 BACKBONES = {
-    "smolvlm": "raincap.networks.smolvlm:SmolVLM",
-    "transformers": "raincap.networks.pretrained.backbone:Pretrained",
+    "smolvlm": "raincap.networks.smolvlm_backbone:SmolVLM",
+    "transformers": "raincap.networks.hf_backbone:Pretrained",
     "attend-tell": "raincap.networks.attend_tell:AttendTell",
 }
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from raincap import hub
 from raincap.model.settings import SmolVLMSettings, TransformersSettings, explain
 from raincap.model.smolvlm import MODEL_TYPES, Sizes
-from raincap.networks.pretrained.families import describe, read_config, refusal
+from raincap.networks.hf_families import describe, read_config, refusal
+from raincap.system import hub
 
 
 def identify(name: str, revision: str = "main") -> SmolVLMSettings | TransformersSettings:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from raincap.model.settings import RestorerSettings
-from raincap.networks.filters import GRID, gaussian, resize, split_layers
+from raincap.networks.tensor_filters import GRID, gaussian, resize, split_layers
 from raincap.networks.unets import Pix2PixUNet, ResidualUNet
 from raincap.weather.equation import invert, unveil
 

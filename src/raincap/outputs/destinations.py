@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple, TextIO
 
 from raincap.errors import ImageError, RaincapError, UsageError, report
-from raincap.media.files import composed, place_of
-from raincap.model.caption import Caption
+from raincap.media.paths import composed, place_of
+from raincap.model.result import Caption
 from raincap.outputs.formats import OutputFormat, choose_format
 from raincap.outputs.rows import Options, Span, Writer, rounded
-from raincap.storage import Journal, atomic_path, beside, locked, naming, write_all, write_atomically
+from raincap.system.storage import Journal, atomic_path, beside, locked, naming, write_all, write_atomically
 
 FORMAT_VERSION = 1  # of the journal beside a results file
 

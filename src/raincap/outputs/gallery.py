@@ -8,7 +8,7 @@ from pathlib import Path
 from raincap.errors import one_line
 from raincap.facts import THRESHOLD
 from raincap.media.images import load_image
-from raincap.model.caption import Caption
+from raincap.model.result import Caption
 from raincap.outputs.rows import Writer, doubt_about
 
 _SIDE = 512  # pixels

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from raincap.errors import report
-from raincap.model.caption import Caption
+from raincap.model.result import Caption
 
 LOW_CONFIDENCE = 0.37  # Below this, an output with no place for the number warns instead.
 

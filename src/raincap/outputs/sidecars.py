@@ -9,13 +9,13 @@ from pathlib import Path
 from raincap.errors import DataError, ImageError, report
 from raincap.facts import THRESHOLD
 from raincap.media import descriptions, xmp
-from raincap.media.files import sidecar_names
-from raincap.media.formats import HEADER_BYTES, identify
+from raincap.media.file_types import HEADER_BYTES, identify
 from raincap.media.metadata import Metadata
-from raincap.model.caption import Caption
+from raincap.media.paths import sidecar_names
+from raincap.model.result import Caption
 from raincap.outputs.rows import Options, SidecarName, doubt_about
 from raincap.outputs.writers import TextWriter
-from raincap.storage import NO_ROOM, atomic_path
+from raincap.system.storage import NO_ROOM, atomic_path
 
 _LARGEST = 64_000_000  # bytes
 

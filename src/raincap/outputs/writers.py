@@ -12,8 +12,8 @@ from pathlib import Path
 
 from raincap.errors import ImageError, UsageError, one_line, report
 from raincap.facts import TAGS
-from raincap.media.files import UNFIT_FOR_DATASETS, place_of
-from raincap.model.caption import Caption
+from raincap.media.paths import UNFIT_FOR_DATASETS, place_of
+from raincap.model.result import Caption
 from raincap.outputs.rows import Options, Row, Writer, doubt_about, row_of
 
 _COCO_STEM = re.compile(r"(?:COCO_[a-z]+[0-9]{4}_)?([0-9]{12})")

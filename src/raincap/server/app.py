@@ -20,8 +20,8 @@ from raincap.distribution import installed
 from raincap.errors import RaincapError, report
 from raincap.server import chat, site, uploads
 from raincap.server.middleware import Access, Admission, Outgoing, explain_failures
+from raincap.server.options import Settings
 from raincap.server.service import Service
-from raincap.server.settings import Settings
 
 
 def create_app(service: Service) -> FastAPI:

@@ -16,8 +16,8 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from raincap.errors import NotInstalledError, UsageError, one_line
+from raincap.server.options import Settings, is_loopback
 from raincap.server.service import Service
-from raincap.server.settings import Settings, is_loopback
 from raincap.server.worker import Metrics
 
 _HEADERS = {

@@ -19,10 +19,10 @@ from raincap.derainer import Derainer
 from raincap.errors import ImageError, UsageError
 from raincap.media.images import load_image
 from raincap.model import sentences
-from raincap.model.caption import Caption
+from raincap.model.result import Caption
 from raincap.outputs.rows import rounded
-from raincap.server import frames
-from raincap.server.settings import Settings
+from raincap.server import events
+from raincap.server.options import Settings
 from raincap.server.worker import Ask, Metrics, Outcome, Worker
 
 OnText = Callable[[str], Any]
@@ -84,7 +84,7 @@ class Service:
             alone = partial(self._captioner.ask, photos[0].content, prompts, method=method, on_text=on_text)
             return {prompts[0]: rounded((await self._run(request, photos[0], lambda: self.worker.call(alone)))[0])}
         deadline, contents = time.monotonic() + self.settings.frames_seconds, [photo.content for photo in photos]
-        chosen = await self._wait(request, self._checker.submit(frames.choose, contents))
+        chosen = await self._wait(request, self._checker.submit(events.choose, contents))
 
         def look() -> dict[str | None, Caption]:
             seen = {}
@@ -93,7 +93,7 @@ class Service:
                 if time.monotonic() >= deadline:
                     break
             by_prompt = zip(*(seen[place] for place in sorted(seen)), strict=True)
-            return {prompt: frames.join(prompt, results) for prompt, results in zip(prompts, by_prompt, strict=True)}
+            return {prompt: events.join(prompt, results) for prompt, results in zip(prompts, by_prompt, strict=True)}
 
         return await self._run(request, photos[chosen[0]], lambda: self.worker.call(look))
 

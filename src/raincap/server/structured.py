@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from raincap.errors import UsageError
 from raincap.facts import TAGS, THRESHOLD
-from raincap.model.caption import Caption
+from raincap.model.result import Caption
 from raincap.server.chat_text import beyond_sight, title_of
 
 MOST_QUESTIONS = 32

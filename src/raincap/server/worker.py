@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from raincap.captioner import Captioner
 from raincap.errors import UsageError
-from raincap.model.caption import Caption
+from raincap.model.result import Caption
 from raincap.model.sentences import Request
 
 Outcome = TypeVar("Outcome")

@@ -4,8 +4,20 @@ for each in caption_video(raincap.load(), "clip.mp4"):
     print(each.start, each.end, each.text)
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from raincap.video.frames import VideoError
 from raincap.video.timeline import TimedCaption, caption_video
-from raincap.video.watching import LiveCaption, watch
+
+if TYPE_CHECKING:
+    from raincap.cameras.watching import LiveCaption, watch
 
 __all__ = ["LiveCaption", "TimedCaption", "VideoError", "caption_video", "watch"]
+
+
+def __getattr__(name: str) -> Any:
+    """The live names are in `cameras`, which builds on this package."""
+    if name not in ("LiveCaption", "watch"):
+        raise AttributeError(f"module 'raincap.video' has no attribute '{name}'")
+    return getattr(importlib.import_module("raincap.cameras.watching"), name)

@@ -9,9 +9,9 @@ from PIL import Image
 
 from raincap.captioner import Captioner
 from raincap.errors import ImageError, UsageError
-from raincap.model.caption import Caption
-from raincap.video.files import VideoFile, check_interval, sample
+from raincap.model.result import Caption
 from raincap.video.frames import VideoError
+from raincap.video.recordings import VideoFile, check_interval, sample
 from raincap.video.scenes import Zone
 from raincap.video.selection import Selector, same_words
 

@@ -8,9 +8,9 @@ import torch
 from PIL import Image
 from transformers import AutoConfig, AutoImageProcessor, AutoModelForDepthEstimation
 
-from raincap import hub
 from raincap.errors import ImageError, ModelError
-from raincap.networks.pixels import find_device
+from raincap.system import hub
+from raincap.system.devices import find_device
 from raincap.weather.depth import RECOMMENDED_MODEL, from_inverse
 from raincap.weather.equation import Pixels
 

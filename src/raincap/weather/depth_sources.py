@@ -13,9 +13,9 @@ import numpy as np
 from PIL import Image
 
 from raincap.errors import ImageError, UsageError, is_out_of_memory
-from raincap.media.files import composed, is_hidden
-from raincap.media.formats import HEADER_BYTES, SUFFIXES, identify
+from raincap.media.file_types import HEADER_BYTES, SUFFIXES, identify
 from raincap.media.images import MAX_PIXELS, count_pixels, load_image
+from raincap.media.paths import composed, is_hidden
 from raincap.weather.depth import RECOMMENDED_MODEL, from_inverse
 from raincap.weather.equation import Pixels
 

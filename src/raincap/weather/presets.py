@@ -7,7 +7,7 @@ import numpy as np
 from numpy.random import Generator
 
 from raincap.errors import UsageError
-from raincap.weather.camera import Camera
+from raincap.weather.camera_effects import Camera
 from raincap.weather.streaks import NoiseStreaks, Particles
 from raincap.weather.synthesis import Weather
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from raincap.errors import UsageError
-from raincap.weather.camera import Camera
+from raincap.weather.camera_effects import Camera
 from raincap.weather.depth import prior_depth, varied_depth
 from raincap.weather.equation import Pixels, compose
 from raincap.weather.image_ops import resize, smooth_noise

@@ -11,12 +11,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from raincap.engines.methods import Prepared
 from raincap.engines.torch import TorchMethod
 from raincap.media.images import from_float, load_image, to_float
-from raincap.model.methods import Prepared
 from raincap.networks.backbone import Backbone
+from raincap.research.adaptation.before_after import ARMS, Measures, Photo, RainyPhoto
 from raincap.research.adaptation.real_weather import RealWeather
-from raincap.research.adaptation.report import ARMS, Measures, Photo, RainyPhoto
 from raincap.research.evaluation.metrics import Scorer
 from raincap.research.evaluation.statistics import mean_interval
 from raincap.research.training.losses import feature_loss

@@ -11,8 +11,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from raincap.datasets.pairs import Example, Pairs, random_crop
 from raincap.media.images import load_image
-from raincap.networks.pixels import within
 from raincap.networks.restorer import GRID, Restorer
+from raincap.networks.tensors import within
 from raincap.weather.equation import Pixels, compose
 
 REAL_SHARE = 0.5  # of the examples. The rest keep synthetic weather, so that it is not forgotten.

@@ -13,10 +13,10 @@ import safetensors.numpy
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from safetensors import SafetensorError
 
-from raincap.model.engine import Engine
-from raincap.model.methods import Method, Prepared
+from raincap.engines.interface import Engine
+from raincap.engines.methods import Method, Prepared
 from raincap.model.sentences import Request, Sentence
-from raincap.storage import write_atomically
+from raincap.system.storage import write_atomically
 
 _SENTENCE = TypeAdapter(Sentence)
 _SENTENCE_VERSION = 1

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from raincap.engines.methods import METHODS
 from raincap.errors import DataError
-from raincap.model.methods import METHODS
-from raincap.research.evaluation.facts import all_facts
+from raincap.research.evaluation.factuality import all_facts
 from raincap.research.evaluation.metrics import Scorer, Scores
 from raincap.research.evaluation.plan import group_by
 from raincap.research.evaluation.results import Comparison, Figures, Group, Row, Tracking

@@ -9,7 +9,7 @@ from raincap.errors import UsageError, import_extra, one_line
 from raincap.research.evaluation.results import Comparison, Figures
 from raincap.research.evaluation.statistics import Estimate
 from raincap.research.evaluation.tables import photos_label, shown
-from raincap.storage import atomic_path
+from raincap.system.storage import atomic_path
 
 FORMATS = (".png", ".svg", ".pdf")
 

@@ -14,8 +14,8 @@ from raincap.datasets.labels import Weather
 from raincap.datasets.tokenizer import tokenize
 from raincap.errors import DataError
 from raincap.facts import TAGS
-from raincap.media.files import composed
-from raincap.model.caption import Caption
+from raincap.media.paths import composed
+from raincap.model.result import Caption
 
 # How many folders of two paths agree, counted from the file upward, and whether their suffixes do.
 _Strength = tuple[float, bool]

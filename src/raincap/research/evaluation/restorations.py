@@ -10,9 +10,9 @@ from PIL import Image
 from raincap.captioner import Captioner
 from raincap.datasets.captions import CaptionedImage
 from raincap.derainer import Derainer
+from raincap.engines.interface import Layers, RestorerName
 from raincap.errors import ImageError
 from raincap.media.images import load_image
-from raincap.model.engine import Layers, RestorerName
 from raincap.research.evaluation import fidelity
 from raincap.research.evaluation.results import Fidelity
 from raincap.research.evaluation.rivals import Rivals

@@ -7,8 +7,8 @@ from pathlib import Path
 from raincap.datasets.captions import CaptionedImage
 from raincap.datasets.records import name_some
 from raincap.errors import DataError, ImageError, UsageError, report
-from raincap.media.files import composed, find_images, output_names
-from raincap.model.caption import Caption
+from raincap.media.paths import composed, find_images, output_names
+from raincap.model.result import Caption
 from raincap.research.evaluation.predictions import Prediction, match, match_predictions, results_in
 from raincap.research.evaluation.tables import PAPER_NAMES
 

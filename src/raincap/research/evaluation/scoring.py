@@ -12,7 +12,7 @@ from raincap.datasets.labels import read_labels
 from raincap.datasets.records import name_some
 from raincap.errors import DataError, one_line, report
 from raincap.research.evaluation.columns import Table, TableFormat, document, without_empty_columns
-from raincap.research.evaluation.facts import all_facts
+from raincap.research.evaluation.factuality import all_facts
 from raincap.research.evaluation.metrics import Scorer, Scores, compare
 from raincap.research.evaluation.predictions import Matching, match_predictions, results_in
 from raincap.research.evaluation.results import Fact

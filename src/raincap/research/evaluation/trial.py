@@ -11,9 +11,9 @@ from PIL import Image
 from raincap.captioner import Caption, Captioner, Seen
 from raincap.datasets.captions import CaptionedImage
 from raincap.datasets.labels import Labels, read_labels
+from raincap.engines.methods import Method
 from raincap.errors import ImageError
 from raincap.media.images import load_image
-from raincap.model.methods import Method
 from raincap.model.sentences import Request
 from raincap.research.evaluation.cache import Cache
 from raincap.research.evaluation.plan import AddRain, Condition

@@ -10,14 +10,14 @@ import torch
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from raincap.distribution import installed
+from raincap.engines.methods import require_method
 from raincap.engines.onnx import GRAPHS, why_not
 from raincap.engines.torch import TorchEngine
 from raincap.errors import UsageError, import_extra
 from raincap.facts import THRESHOLD
 from raincap.model.folder import ModelFolder
-from raincap.model.methods import require_method
-from raincap.networks.smolvlm import SmolVLM
-from raincap.research.exporting import graphs, smolvlm
+from raincap.networks.smolvlm_backbone import SmolVLM
+from raincap.research.exporting import graphs, hf_folder
 
 FORMAT_VERSION = 1
 MANIFEST = "export.json"
@@ -64,7 +64,7 @@ def export_model(model: str | Path, output: Path, report: Callable[[str], None])
             facts["differences"][name] = difference
             report(f"{name} is within {difference:.1e} of PyTorch")
         if isinstance(backbone, SmolVLM):
-            smolvlm.write_folder(backbone, source, staging / CAPTIONER)
+            hf_folder.write_folder(backbone, source, staging / CAPTIONER)
         else:
             report(f"only the ONNX files are exported: the {settings.kind} backbone gets no Hugging Face folder")
         (staging / "README.md").write_text(_readme(facts), encoding="utf-8")

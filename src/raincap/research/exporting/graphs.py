@@ -21,8 +21,8 @@ from raincap.engines.runtime import Session, count_threads
 from raincap.errors import ModelError
 from raincap.networks.backbone import Backbone
 from raincap.networks.gate import Gate
-from raincap.networks.pixels import to_tensor
 from raincap.networks.restorer import GRID, Restorer
+from raincap.networks.tensors import to_tensor
 from raincap.research.exporting.equivalents import Equivalents
 from raincap.weather.api import add_rain
 

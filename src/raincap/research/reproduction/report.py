@@ -16,7 +16,7 @@ from raincap.research.evaluation.comparison import Comparison, compare_methods
 from raincap.research.evaluation.trial import REFERENCE, Arm, Trial, run_trial
 from raincap.research.reproduction import figures
 from raincap.research.training.recipe import Recipe
-from raincap.storage import write_atomically
+from raincap.system.storage import write_atomically
 from raincap.weather.api import add_rain, rain_on
 
 MODEL = "model"

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from raincap.errors import TrainingError
 from raincap.model.local import renewed_id
-from raincap.storage import write_atomically
+from raincap.system.storage import write_atomically
 
 FORMAT_VERSION = 1
 

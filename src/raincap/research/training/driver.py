@@ -11,7 +11,6 @@ import torch
 
 from raincap.errors import TrainingError, import_extra
 from raincap.model.folder import StageRecord
-from raincap.networks.pixels import find_device
 from raincap.research.training.checkpoint import (
     Record,
     RunState,
@@ -24,6 +23,7 @@ from raincap.research.training.feature_store import Shards
 from raincap.research.training.optimizers import descend, optimizers_for, rate_factor
 from raincap.research.training.recipe import Schedule
 from raincap.research.training.stage import Batch, Progress, Stage, TrainingBatches, validation_batch
+from raincap.system.devices import find_device
 
 _LAST_LEG = 6  # steps
 

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from raincap.research.training.sightings import Sighting
-from raincap.storage import write_atomically
+from raincap.system.storage import write_atomically
 
 
 class Shards:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from raincap.engines.methods import require_method
 from raincap.engines.torch import TorchEngine
 from raincap.model.folder import ModelFolder
-from raincap.model.methods import require_method
 from raincap.networks.gate import Gate, clues_of
-from raincap.networks.pixels import within
+from raincap.networks.tensors import within
 from raincap.research.training.feature_store import SightingStore
 from raincap.research.training.losses import squared_weights, structure_loss
 from raincap.research.training.recipe import GateSchedule

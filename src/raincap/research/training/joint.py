@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from raincap.datasets.pairs import pair_of
 from raincap.media.images import load_image, to_float
 from raincap.networks.backbone import Backbone, MatchedEncoder, Prediction
-from raincap.networks.pixels import enlarge, to_square
+from raincap.networks.tensors import enlarge, to_square
 from raincap.research.training.losses import agreement_loss, direction_loss, feature_loss, restoration_losses
 from raincap.research.training.recipe import JointSchedule
 from raincap.research.training.sightings import Sighting, Sightings

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from raincap.networks.filters import gaussian
 from raincap.networks.restorer import Estimate
+from raincap.networks.tensor_filters import gaussian
 from raincap.research.training.recipe import RestorationWeights
 from raincap.research.training.stage import Batch, Losses
 

@@ -7,8 +7,8 @@ import torch
 
 from raincap.datasets.pairs import Pairs
 from raincap.networks.backbone import Backbone, MatchedEncoder, View
-from raincap.networks.pixels import enlarge
 from raincap.networks.restorer import Restorer, Window
+from raincap.networks.tensors import enlarge
 from raincap.research.training.losses import direction_loss, feature_loss, restoration_losses
 from raincap.research.training.recipe import MatchSchedule, PairSchedule, RestorerSchedule
 from raincap.research.training.stage import Batch, Losses, Progress, Stage

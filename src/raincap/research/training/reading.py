@@ -10,12 +10,12 @@ from torch.nn import functional as F
 
 from raincap.datasets.labels import Labels
 from raincap.engines import open_engine
+from raincap.engines.methods import look_at
 from raincap.errors import TrainingError
 from raincap.facts import FAIR, WEATHERS
 from raincap.model.folder import ModelFolder
-from raincap.model.methods import look_at
 from raincap.model.reader import FLAGS, THINGS
-from raincap.networks.reader import Reader
+from raincap.networks.reader_head import Reader
 from raincap.research.training.feature_store import SightingStore
 from raincap.research.training.losses import squared_weights
 from raincap.research.training.recipe import ReaderSchedule

@@ -17,8 +17,8 @@ from pydantic import (
     model_validator,
 )
 
-from raincap.choices import Speed
 from raincap.errors import DataError, UsageError
+from raincap.model.choices import Speed
 from raincap.model.settings import ModelSettings, Settings, TokenShare, explain
 from raincap.weather.presets import find_preset
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from raincap.choices import Speed
 from raincap.datasets.captions import CaptionedImage, Splits
 from raincap.datasets.labels import Labels, Question, read_labels
 from raincap.errors import TrainingError
 from raincap.facts import WEATHERS, named_in
 from raincap.media.images import load_image
+from raincap.model.choices import Speed
 from raincap.research.training.recipe import MixSchedule, Part
 from raincap.research.training.stage import held_out_of
 from raincap.weather.api import add_rain

@@ -10,8 +10,8 @@ from torch.nn import functional as F
 from raincap.datasets.captions import CaptionedImage
 from raincap.datasets.labels import read_labels
 from raincap.engines import open_engine
+from raincap.engines.methods import Method, Prepared
 from raincap.model.folder import ModelFolder
-from raincap.model.methods import Method, Prepared
 from raincap.model.pixels import to_square
 from raincap.networks.backbone import Backbone, Prediction
 from raincap.research.training.feature_store import SightingStore

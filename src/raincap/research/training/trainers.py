@@ -101,7 +101,7 @@ def train_match(recipe: Recipe, pairs: Pairs, output: Path, options: RunOptions,
 def train_target(recipe: Recipe, splits: Splits, output: Path, options: RunOptions) -> bool:
     """Train the attend-and-tell decoder on clean photos, then tune the encoder with it."""
     from raincap.networks.attend_tell import AttendTell  # Only this stage needs transformers, which is slow to import.
-    from raincap.research.training.captioning import DecoderStage, FeatureStore, TuningStage
+    from raincap.research.training.target_stage import DecoderStage, FeatureStore, TuningStage
 
     settings = recipe.backbone
     if settings.kind != "attend-tell":

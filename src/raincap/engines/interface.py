@@ -1,0 +1,102 @@
+"""What an engine does: it runs one model's networks, with arrays in and arrays out, and decides nothing."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from raincap.model.choices import Speed
+from raincap.model.decoding import OnText
+from raincap.model.folder import ModelFolder
+from raincap.model.reader import DinoFiles
+from raincap.model.sentences import Request, Sentence
+
+RestorerName = Literal["restorer", "match"]  # the stage that holds it
+# "target" is the frozen encoder, in full. "clear" is the same, as quick as the speed allows. The others are stages.
+EncoderName = Literal["target", "clear", "source", "match"]
+
+
+class Layers(NamedTuple):
+    """What the restorer makes of a photo, each [1, channels, H, W]."""
+
+    restored: np.ndarray  # Ĵ, clipped to 0..1
+    light: np.ndarray  # A
+    transmission: np.ndarray  # T
+    streaks: np.ndarray  # S
+
+
+class Sides(NamedTuple):
+    """Of the squares that the encoders take."""
+
+    target: int
+    quick: int
+
+
+class Engine(ABC):
+    """Photos are float32 [B, 3, H, W] in 0..1. Each network is loaded when it is first used."""
+
+    name: str
+    on_cpu = True
+    threads: int  # that one network uses
+    takes_prompts = True
+
+    def __init__(self, folder: ModelFolder, speed: Speed) -> None:
+        self.folder, self.speed = folder, speed
+
+    @abstractmethod
+    def restorer(self, stage: RestorerName) -> object:
+        """Load it now."""
+
+    @abstractmethod
+    def restore(self, restorer: RestorerName, rainy: np.ndarray) -> Layers:
+        """Eq. 9."""
+
+    @abstractmethod
+    def gate(self, rainy: np.ndarray, layers: Layers) -> float:
+        """The chance that restoring helps this photo."""
+
+    @abstractmethod
+    def restore_gently(self, rainy: np.ndarray, layers: Layers) -> np.ndarray:
+        """The photo with its streaks taken off and its veil thinned."""
+
+    @abstractmethod
+    def normalise_contrast(self, rainy: np.ndarray) -> np.ndarray: ...
+
+    @abstractmethod
+    def enlarge(self, photo: np.ndarray, side: int) -> np.ndarray:
+        """To a square, by bicubic interpolation."""
+
+    @property
+    @abstractmethod
+    def sides(self) -> Sides: ...
+
+    @abstractmethod
+    def encode(self, encoder: EncoderName, photos: np.ndarray) -> np.ndarray:
+        """Eq. 10: features [B, L, D]."""
+
+    @abstractmethod
+    def describe(self, features: np.ndarray, request: Request, on_text: OnText | None = None) -> list[Sentence]:
+        """What `request` asks for, for each photo's features."""
+
+    @abstractmethod
+    def answer(self, features: np.ndarray, questions: Sequence[str]) -> list[Sentence]:
+        """Yes or no to each question, for one photo's features [L, D]."""
+
+    @abstractmethod
+    def dino_states(self, patches: np.ndarray) -> list[np.ndarray]:
+        """The tokens [1 + patches, D] after each block of `dino`."""
+
+    @abstractmethod
+    def encoder_id(self, encoder: EncoderName) -> str:
+        """Equal for two encoders only if they give the same features."""
+
+    @property
+    @abstractmethod
+    def decoder_id(self) -> str:
+        """Equal for two engines only if they write the same captions."""
+
+    @cached_property
+    def dino(self) -> DinoFiles:
+        return DinoFiles(self.folder.manifest.reader)

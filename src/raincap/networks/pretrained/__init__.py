@@ -1,1 +1,0 @@
-"""The BLIP, GIT and VisionEncoderDecoder families, run by transformers."""

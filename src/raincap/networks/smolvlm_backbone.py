@@ -1,0 +1,149 @@
+"""SmolVLM as a backbone: one tile, with low-rank adapters on its vision encoder as the source encoder."""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from raincap.errors import DataError
+from raincap.model.choices import Speed
+from raincap.model.decoding import Decoder, OnText
+from raincap.model.folder import ModelFolder, fingerprint
+from raincap.model.sentences import Request, Sentence
+from raincap.model.settings import SmolVLMSettings
+from raincap.model.smolvlm import Site, SmolVLMFiles
+from raincap.networks.adapters import LowRank, quickest_type
+from raincap.networks.backbone import Backbone, Prediction, View
+from raincap.networks.llama import Llama
+from raincap.networks.siglip import Adapters, Vision
+from raincap.system import hub
+
+
+class SmolVLM(Backbone):
+    """Each network is read when it is first used, on the device that the backbone is on by then."""
+
+    anchor: Tensor
+    takes_prompts = True
+
+    def __init__(self, settings: SmolVLMSettings, speed: Speed = "accurate") -> None:
+        super().__init__()
+        self.settings, self.speed, self.model = settings, speed, SmolVLMFiles(settings, speed)
+        self.register_buffer("anchor", torch.empty(0), persistent=False)
+        self.folder, self.encoder_id, self.input_size = self.model.folder, self.model.id, self.model.vision.image_size
+        self.style: nn.Module | None = None
+
+    @classmethod
+    def load(cls, folder: ModelFolder, speed: Speed) -> "SmolVLM":
+        return cls(cast(SmolVLMSettings, folder.manifest.backbone), speed)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32 if self.speed == "accurate" else quickest_type(self.anchor.device)
+
+    @property
+    def quick_size(self) -> int:
+        return self.model.quick_size
+
+    @property
+    def source_id(self) -> str:  # type: ignore[override]
+        return repr((self.settings.strength, self.dtype, self.model.keep, self.model.keep_clear))
+
+    @property
+    def decoder_id(self) -> str:  # type: ignore[override]
+        identity = self.encoder_id, self.settings, self.dtype, self.model.beam, self.style and fingerprint(self.style)
+        return repr(identity) + "answers" * self.settings.answers + "\n".join(self.settings.avoid)
+
+    @cached_property
+    def target(self) -> Vision:
+        with hub.checking(self.settings.name):
+            return Vision(self.model, self.anchor.device, torch.float32)
+
+    @cached_property
+    def quick(self) -> Vision:
+        with hub.checking(self.settings.name):
+            return self.target if self.dtype == torch.float32 else Vision(self.model, self.anchor.device, self.dtype)
+
+    @cached_property
+    def language(self) -> Llama:
+        """As it was pretrained."""
+        with hub.checking(self.settings.name):
+            return Llama(self.model, self.anchor.device, self.dtype, {})
+
+    @cached_property
+    def styled(self) -> Llama:
+        with hub.checking(self.settings.name):
+            return Llama(self.model, self.anchor.device, self.dtype, arrays_of(self.style))
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        return Decoder(self.model, lambda styled: self.styled if styled else self.language, styled=bool(self.style))
+
+    def seen_at(self, speed: Speed, keep: float) -> tuple[int, View]:
+        return (self.model.small_size, View(whole=True)) if speed == "fastest" else super().seen_at(speed, keep)
+
+    def freeze_first(self, source: nn.Module, blocks: int) -> None:
+        for site in self.model.source_ranks(blocks):
+            source.get_submodule(site.adapter).requires_grad_(False)
+
+    def new_source(self) -> nn.Module:
+        return self._new_adapters(self.model.source_ranks(), bias=True)
+
+    def new_style(self) -> nn.Module:
+        return self._new_adapters(self.model.style_ranks(), bias=False)
+
+    def _new_adapters(self, ranks: dict[Site, int], *, bias: bool) -> nn.Module:
+        adapters = {site.adapter: LowRank(*self.model.size_of(site), rank, bias=bias) for site, rank in ranks.items()}
+        return nn.ModuleDict(adapters)
+
+    def check_view(self, side: int, depth: int) -> None:
+        multiple, blocks = self.model.vision.patch_size * (1 if depth else self.model.scale), self.model.vision
+        if side != self.input_size and (side % multiple or side > self.input_size):
+            raise DataError(f"window must be a multiple of {multiple} up to {self.input_size}, not {side}.")
+        if depth > blocks.num_hidden_layers:
+            raise DataError(f"depths: this encoder has {blocks.num_hidden_layers} blocks, not {depth}.")
+
+    def encode(self, images: Tensor, source: nn.Module | None = None, view: View | None = None) -> Tensor:
+        if view is not None:  # Training always gives a view.
+            return self.quick(images, _named(source), None if view.whole else view, view.keep)
+        if source is None:
+            return self.target(images, {})
+        return self.quick(images, _named(source, self.settings.strength), keep=self.model.keep)
+
+    def encode_clear(self, images: Tensor) -> Tensor:
+        return self.quick(images, {}, keep=self.model.keep_clear)
+
+    def decode(self, features: Tensor) -> list[str]:
+        return [sentence.text for sentence in self.describe(features, Request())]
+
+    def describe(self, features: Tensor, request: Request, on_text: OnText | None = None) -> list[Sentence]:
+        return self.decoder.describe(features.numpy(force=True), request, on_text)
+
+    def answer(self, features: Tensor, questions: Sequence[str]) -> list[Sentence]:
+        return self.decoder.answer(features.numpy(force=True), questions)
+
+    def predict(
+        self, features: Tensor, captions: Sequence[str], style: nn.Module, questions: Sequence[str] = ()
+    ) -> Prediction:
+        """The captions and questions branch off one sequence, so that the photo is read once for all of them."""
+        decoder, device = self.decoder, features.device
+        tree, asked = decoder.tree_of(questions, len(features))
+        prompt = tree.add(decoder.asking(self.settings.prompt))
+        targets = [decoder.tokens(f" {caption}", text=True)[: self.settings.max_tokens] for caption in captions]
+        predicts = [place for target in targets for place in tree.add(target[:-1], prompt)[len(prompt) - 1 :]]
+        before, after = (torch.as_tensor(decoder.embed(each), device=device) for each in (decoder.before, tree.tokens))
+        inputs = torch.cat([before, features, after])[None]
+        (logits,), _ = self.language.forward(inputs, *tree.layout(), predicts + asked, (), _named(style))
+        yes, no = logits[len(predicts) :, decoder.yes_and_no].unbind(1)
+        tokens = torch.tensor([token for target in targets for token in target], device=device)
+        return Prediction(logits[: len(predicts)], tokens, yes - no)
+
+
+def arrays_of(adapters: nn.Module | None) -> dict[str, np.ndarray]:
+    return {name: tensor.numpy(force=True) for name, tensor in adapters.state_dict().items()} if adapters else {}
+
+
+def _named(adapters: nn.Module | None, scale: float = 1.0) -> Adapters:
+    return {name: partial(adapter, scale=scale) for name, adapter in adapters.named_children()} if adapters else {}

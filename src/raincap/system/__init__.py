@@ -1,0 +1,1 @@
+"""What raincap needs of the machine: safe files, downloads, devices and addresses."""

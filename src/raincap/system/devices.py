@@ -1,0 +1,42 @@
+"""The device that PyTorch runs a network on."""
+
+import logging
+
+import torch
+
+from raincap.errors import RaincapError, UsageError
+
+_log = logging.getLogger(__name__)
+
+
+def pooling_device(device: torch.device) -> torch.device:
+    """Where to run a network that pools to a fixed size, which MPS can do only from a multiple of that size."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+def find_device(name: str) -> torch.device:
+    """The device of that name. "auto" is the first CUDA GPU, or else Apple's, if it works; or else the CPU."""
+    present = ["cpu", *(f"cuda:{number}" for number in range(torch.cuda.device_count()))]
+    present += ["cuda"] * torch.cuda.is_available() + ["mps"] * torch.backends.mps.is_available()
+    if name == "auto":
+        name = next(kind for kind in ("cuda", "mps", "cpu") if kind in present)
+        if fault := _fault(name):
+            _log.warning("using the CPU, as %s", fault)
+        return torch.device("cpu" if fault else name)
+    if name not in present:
+        raise UsageError(f"This machine has no device '{name}'. Choose from: auto, {', '.join(present)}.")
+    if fault := _fault(name):
+        raise RaincapError(f"{fault}. Install a build of PyTorch that supports it, or pass --device cpu.")
+    return torch.device(name)
+
+
+def _fault(device: str) -> str | None:
+    """Why the device cannot compute. PyTorch calls a GPU available even if this build has no kernels for it."""
+    try:
+        if device != "cpu":
+            ones = torch.ones(2, 2, device=device)
+            (ones @ ones).sum().item()
+    except RuntimeError as error:
+        cause = str(error).strip().partition("\n")[0]
+        return f"PyTorch {torch.__version__} cannot use {device} ({cause})"
+    return None

@@ -1,0 +1,174 @@
+"""`evaluate` and `reproduce`, on tiny models."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+from conftest import run_in_process
+from pycocoevalcap.cider.cider import Cider
+
+import raincap
+from raincap.datasets.captions import read_captions
+from raincap.datasets.tokenizer import tokenize
+from raincap.engines.methods import Method
+from raincap.model.folder import ModelFolder
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def reproduce(tiny_resnet):
+    def run(recipe, data, output, *more):
+        return run_in_process(
+            "reproduce", recipe, "--data", data, "--output", output, "--set", f"backbone.name={tiny_resnet}", *more
+        )
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def finished(reproduce, scenes, tmp_path_factory):
+    """A run long enough for the tiny captioner to learn the scenes' colours."""
+    output = tmp_path_factory.mktemp("run")
+    assert (
+        reproduce(
+            "smoke", scenes, output, "--set", "train.target.steps=250", "--set", "train.target.learning_rate=0.01"
+        )
+        == 0
+    )
+    return output
+
+
+def evaluate(capsys, *arguments):
+    status = run_in_process("evaluate", *arguments, "--format", "json")
+    document = json.loads(capsys.readouterr().out)
+    return status, document, {(row["method"], row["rain"]): row for row in document["rows"]}
+
+
+def test_the_target_stage_learns_to_caption_photos_it_has_not_seen(finished, scenes):
+    items = read_captions(scenes, split="test")
+    captions = raincap.load(finished / "model").caption([item.path for item in items], method="plain")
+    right = [
+        caption.text.split()[1] == item.captions[0].split()[1] for caption, item in zip(captions, items, strict=True)
+    ]
+    assert sum(right) >= 12, captions  # of 16, with four colours to choose from
+
+
+def test_the_figures_follow_from_the_apis_captions_and_the_coco_scorer(finished, scenes, capsys):
+    status, _, rows = evaluate(capsys, scenes, "--model", finished / "model", "--seed", 3)
+    assert status == 0
+    items, captioner = read_captions(scenes, split="test"), raincap.load(finished / "model")
+    references = {n: [" ".join(tokenize(caption)) for caption in item.captions] for n, item in enumerate(items)}
+    cider = {}
+    for (method, rain), row in rows.items():
+        photos = [raincap.add_rain(item.path, seed=3) if rain else item.path for item in items]
+        assert row["captions"] == [caption.text for caption in captioner.caption(photos, method=method)]
+        candidates = {n: [" ".join(tokenize(caption))] for n, caption in enumerate(row["captions"])}
+        cider[method, rain] = Cider().compute_score(references, candidates)[0]
+        assert row["scores"]["CIDEr"] == pytest.approx(cider[method, rain])
+    lost = cider["plain", False] - cider["plain", True]
+    assert rows["matched", True]["won_back"]["value"] == pytest.approx(
+        (cider["matched", True] - cider["plain", True]) / lost
+    )
+    assert rows["matched", False]["share_of_plain"]["value"] == pytest.approx(
+        cider["matched", False] / cider["plain", False]
+    )
+    assert rows["plain", False]["feature_distance"]["value"] == 0 < rows["plain", True]["feature_distance"]["value"]
+
+
+def test_the_cache_saves_the_work_and_never_serves_other_rain(tiny_model, scenes, tmp_path, capsys, monkeypatch):
+    arguments = [scenes, "--model", tiny_model, "--limit", 3]
+    fresh = [evaluate(capsys, *arguments, "--seed", seed)[1] for seed in (0, 1)]
+    assert [evaluate(capsys, *arguments, "--seed", seed, "--cache", tmp_path)[1] for seed in (0, 1)] == fresh
+    monkeypatch.delattr(Method, "encode")
+    assert evaluate(capsys, *arguments, "--cache", tmp_path)[1] == fresh[0] != fresh[1]
+
+
+def test_a_bad_photo_costs_only_itself_and_cider_on_a_handful_is_not_given(tiny_model, scenes, tmp_path, capsys):
+    data = shutil.copytree(scenes, tmp_path / "set")
+    (data / "images" / "33.png").write_bytes(b"")
+    status, document, rows = evaluate(capsys, data, "--model", tiny_model, "--limit", 4, "--weather", "none")
+    assert (status, len(document["photos"])) == (1, 3)
+    assert "33.png" in document["errors"][0]
+    assert set(rows) == {("plain", False), ("derained", False), ("matched", False)}
+    assert rows["matched", False]["scores"]["CIDEr"] is None
+    assert "meaningless" in document["notes"][0]
+
+
+def test_table_i_is_the_same_in_every_format(finished):
+    document = json.loads((finished / "table.json").read_text())
+    rainy = [row["method"] for row in document["rows"] if row["rain"]]
+    assert rainy == ["plain", "source", "derained", "matched"]
+    for name in ("table.txt", "table.md", "report.html"):
+        text = (finished / name).read_text(encoding="utf-8")
+        for row in document["rows"]:
+            assert f"{row['scores']['CIDEr']:.3f} [" in text
+            assert f"{100 * row['scores']['Bleu_4']:.1f}" in text
+
+
+def test_the_report_has_every_figure_and_needs_no_other_file(finished):
+    page = (finished / "report.html").read_text(encoding="utf-8")
+    assert all(heading in page for heading in ("Fig. 6", "Fig. 7", "Fig. 8", "Attention for each word"))
+    assert page.count("<svg") == 5
+    assert set(re.findall(r'(?:src|href)="(.{11})', page)) == {"data:image/"}
+
+
+def test_a_reproduction_paused_in_every_stage_ends_as_an_unbroken_one(reproduce, scenes, tmp_path):
+    assert reproduce("smoke", scenes, tmp_path / "whole", "--steps", 2) == 0
+    calls = 0
+    while not (tmp_path / "paused" / "report.html").exists():
+        assert reproduce("smoke", scenes, tmp_path / "paused", "--steps", 2, "--minutes", 0) == 0
+        assert (calls := calls + 1) < 20
+    assert calls > 4
+    assert (tmp_path / "paused" / "table.json").read_text() == (tmp_path / "whole" / "table.json").read_text()
+
+
+def test_the_paper_recipe_runs_on_mscocos_layout_and_captions_stay_text(reproduce, scenes, tmp_path):
+    (tmp_path / "annotations").mkdir()
+    items = read_captions(scenes)
+    for split, part in (("train2014", items[:8]), ("val2014", items[8:14])):
+        (tmp_path / split).mkdir()
+        images = [{"id": int(item.path.stem), "file_name": item.path.name} for item in part]
+        notes = [{"image_id": image["id"], "caption": "A <script>ball</script> lies there."} for image in images]
+        (tmp_path / "annotations" / f"captions_{split}.json").write_text(
+            json.dumps({"images": images, "annotations": notes})
+        )
+        for item in part:
+            shutil.copy(item.path, tmp_path / split)
+    narrow = [f"--set=restorer.{net}=[4, 4, 4, 4, 4, 4, 4]" for net in ("light", "transmission", "streaks")]
+    narrow += ["--set=backbone.max_words=6", "--set=backbone.hidden=16", "--set=backbone.attention=16"]
+    assert reproduce("paper", tmp_path, tmp_path / "run", "--steps", 1, *narrow) == 0
+    page = (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
+    assert "&lt;script&gt;ball" in page
+    assert "<script" not in page
+
+
+def test_missing_photos_are_listed_before_training(reproduce, scenes, tmp_path, capsys):
+    data = shutil.copytree(scenes, tmp_path / "set")
+    for name in ("03.png", "40.png"):
+        (data / "images" / name).unlink()
+    assert reproduce("smoke", data, tmp_path / "run") == 1
+    assert re.search(r"2 of 44 images are missing.*03\.png.*40\.png", capsys.readouterr().err)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_recipes_joint_and_style_stages_are_trained_and_tested(tiny_model, tiny_smolvlm, scenes, tmp_path, capsys):
+    (recipe := tmp_path / "recipe.toml").write_text(f"""
+        backbone = {{ kind = "smolvlm", name = '{tiny_smolvlm}', rank = 2, max_tokens = 4 }}
+        restorer = {{ light = [4, 4], transmission = [4, 4], streaks = [4, 4] }}
+        evaluate = {{ test_photos = 1 }}
+        [train]
+        joint = {{ steps = 1, batch = 1, photos = 2, validation_photos = 1, sizes = [32], start_from = '{tiny_model}' }}
+        style = {{ steps = 2, batch = 1, photos = 2, validation_photos = 1 }}
+        """)
+    command = ("reproduce", recipe, "--data", scenes, "--output", tmp_path / "run")
+    assert run_in_process(*command, "--set=train.restorer.steps=1", "--set=train.match.steps=1") == 2
+    assert "[train.match] and [train.joint]" in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+    assert run_in_process(*command) == 0
+    stages = ModelFolder.open(tmp_path / "run" / "model").manifest.stages
+    assert (stages["match"].steps, stages["style"].steps) == (1, 2)
+    page = (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
+    assert re.findall(r'aria-label="(\w+): loss', page) == ["joint", "style"] and "matched (Proposed)" in page
