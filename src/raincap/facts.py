@@ -3,11 +3,19 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TypedDict
 
 WEATHERS = ("rain", "snow", "fog", "dust")
 FAIR = "none"
 TAGS = (*WEATHERS, "flood", "night", "person", "vehicle")
 THRESHOLD = 0.5  # A tag holds from this probability on.
+# The name of each kind of object, and the tag that it makes true.
+OBJECTS = {
+    "person": "person",
+    **dict.fromkeys(("bicycle", "car", "motorcycle", "bus", "truck"), "vehicle"),
+    "boat": None,
+    "animal": "animal",
+}
 
 _WORDS = {
     "rain": "rain(s|y|ing|fall|drops?|storms?)?|downpour|drizzl(e|ing)|pouring down|monsoon|thunderstorms?",
@@ -25,6 +33,12 @@ _WORDS = {
     "|(motor|bi)?cyclists?|(snow ?)?plo(w|ugh)s?|trams?|trains?|ambulances?|traffic(?! (light|signal|sign|cone))",
 }
 WORDS = {tag: re.compile(rf"\b(?:{words})\b", re.IGNORECASE) for tag, words in _WORDS.items()}
+
+
+class Object(TypedDict):
+    name: str  # one of OBJECTS
+    score: float
+    box: list[float]  # left, top, right and bottom, as shares of the upright photo
 
 
 @dataclass(frozen=True)
