@@ -1,9 +1,9 @@
 # From the repository's root: docker build --file deploy/Dockerfile --tag raincap .
 FROM python:3.14-slim
 
-COPY slim /source/slim
+COPY pyproject.toml README.md LICENSE /source/
 COPY src /source/src
-RUN pip install --no-cache-dir "/source/slim[video,mqtt]" \
+RUN pip install --no-cache-dir "/source[video,mqtt]" \
     && useradd --uid 1000 --create-home raincap \
     && install --directory --owner raincap /data
 

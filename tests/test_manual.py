@@ -26,11 +26,12 @@ from raincap.server.app import Server
 
 ROOT = Path(__file__).parent.parent
 SOURCE = ROOT / "src" / "raincap"
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = sorted(ROOT.glob("docs/*.md"))
+PAGES = [ROOT / "README.md", *MANUAL, ROOT / "CONTRIBUTING.md", ROOT / "benchmarks/README.md"]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 OTHERS_FLAGS = {"--multi_gpu"}  # Accelerate's
 
-every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 
 
 def text_of(page):
@@ -72,7 +73,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page_and_the_code_names_no_other():
-    assert [page.name for page in PAGES[1:] if f"](docs/{page.name}) |" not in text_of(PAGES[0])] == []
+    assert [page.name for page in MANUAL if f"](docs/{page.name}) |" not in text_of(PAGES[0])] == []
     patterns = ("src/**/*.py", "src/**/*.toml", "tests/*.py", "benchmarks/*.py", "examples/*.py", "deploy/*")
     files = [file for pattern in patterns for file in ROOT.glob(pattern)]
     named = {link for file in files for link in re.findall(r"docs/[\w-]+\.md(?:#[\w-]+)?", text_of(file))}
@@ -93,7 +94,7 @@ def test_source_files_and_python_names_exist(page):
 
 
 def test_the_layout_has_every_package():
-    table = text_of(ROOT / "docs/developers.md").split("| In `src/raincap` |")[1].split("\n\n")[0]
+    table = text_of(ROOT / "CONTRIBUTING.md").split("| In `src/raincap` |")[1].split("\n\n")[0]
     assert set(re.findall(r"`(\w+)/`", table)) == {file.parent.name for file in SOURCE.glob("*/__init__.py")}
 
 

@@ -6,9 +6,8 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from types import ModuleType
-
-from raincap.distribution import how_to_install
 
 # torch, OpenCV, ONNX Runtime and the image decoders have no MemoryError, and say it in words.
 _NO_MEMORY = re.compile(
@@ -84,4 +83,11 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise NotInstalledError(f"{purpose} needs the '{extra}' extra. {how_to_install(extra)}") from error
+        raise missing_extra(extra, purpose) from error
+
+
+def missing_extra(extra: str, purpose: str) -> NotInstalledError:
+    """The advice names this Python, whose installer keeps the raincap that it has, wherever that came from."""
+    python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
+    install = f"{python} -m pip install" if find_spec("pip") else f"uv pip install --python {python}"
+    return NotInstalledError(f"{purpose} needs the '{extra}' extra. Run: {install} \"raincap[{extra}]\"")

@@ -9,15 +9,19 @@ from typing import Annotated
 
 import typer
 
-from raincap.distribution import SLIM_LACKS, how_to_install, installed
-from raincap.errors import RaincapError, UsageError, is_out_of_memory
+from raincap import __version__
+from raincap.errors import RaincapError, UsageError, is_out_of_memory, missing_extra
 from raincap.system.storage import NO_ROOM
 
 # In the order of `--help`. Each is the function of its name, in the module of its name.
 COMMANDS = "caption watch serve derain synth score evaluate adapt export train reproduce".split()  # noqa: SIM905
+# The large modules that the plain install leaves out, and the extra that has each.
+_EXTRA_OF_MODULE = {"cv2": "rain", "torch": "torch", "transformers": "torch"}
+# These commands need more than the module that they miss first.
+_EXTRA_OF_COMMAND = {"evaluate": "torch", "export": "export", "adapt": "train", "train": "train", "reproduce": "train"}
 
 app = typer.Typer(
-    help="Say what is in a photo taken in heavy rain.",
+    help="Say what is in a photo or video taken in bad weather.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -28,7 +32,7 @@ for name in COMMANDS:
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"raincap {installed().version}")
+        print(f"raincap {__version__}")
         raise typer.Exit
 
 
@@ -46,9 +50,9 @@ def _start(
 def main() -> None:
     """Exit 0 when all is done, 1 when some input failed, 2 on wrong usage."""
     try:
-        app(prog_name="raincap")
+        _run()
     except Exception as error:
-        if not (isinstance(error, RaincapError | OSError) or is_out_of_memory(error) or _left_out(error)):
+        if not (isinstance(error, RaincapError | OSError) or is_out_of_memory(error)):
             raise
         print(f"raincap: {_explain(error)}", file=sys.stderr)
         try:
@@ -58,14 +62,16 @@ def main() -> None:
         sys.exit(2 if isinstance(error, UsageError) else 1)
 
 
-def _left_out(error: Exception) -> str | None:
-    """The missing module, if it is one that the slim install does not have."""
-    return error.name if isinstance(error, ModuleNotFoundError) and error.name in SLIM_LACKS else None
+def _run() -> None:
+    try:
+        app(prog_name="raincap")
+    except ModuleNotFoundError as error:
+        if error.name not in _EXTRA_OF_MODULE:
+            raise
+        raise missing_extra(_EXTRA_OF_COMMAND.get(sys.argv[1], _EXTRA_OF_MODULE[error.name]), "this") from error
 
 
 def _explain(error: Exception) -> str:
-    if module := _left_out(error):
-        return f"this needs the full install, for the module '{module}'. {how_to_install()}"
     if is_out_of_memory(error):
         return "not enough memory; close other programs, or use a smaller batch or fewer workers"
     if isinstance(error, OSError) and error.errno in NO_ROOM:

@@ -90,7 +90,7 @@ def caption(
     ] = None,
     engine: Annotated[Engine, _in(_speed, common.EngineOption)] = common.DEFAULT_ENGINE,
 ) -> None:
-    """Caption photos or video taken in heavy rain."""
+    """Caption photos or video taken in bad weather."""
     job = CaptionJob(model, device, Speed(speed).value, Method(method).value, prompt, detail, batch_size, engine.value)
     output = None if output == Path("-") else output
     if resume and overwrite:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, cast
 
 from raincap.engines.interface import Engine
 from raincap.engines.onnx import OnnxEngine, why_not
-from raincap.errors import UsageError
+from raincap.errors import UsageError, import_extra
 from raincap.model.choices import ENGINES, Speed, choose
 from raincap.model.folder import ModelFolder
 
@@ -28,7 +28,8 @@ def open_engine(folder: ModelFolder, name: str, device: str, speed: Speed, *, ca
         cause = obstacle or f"runs only on the CPU, not on {device}"
         raise UsageError(f"The onnx engine {cause}. Use the torch engine.")
 
-    from raincap.engines.torch import TorchEngine  # It takes seconds, and a slim install has no torch.
+    import_extra("torch", "torch", "The torch engine")
+    from raincap.engines.torch import TorchEngine
     from raincap.system.devices import find_device
 
     found = find_device(device)

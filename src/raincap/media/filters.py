@@ -1,6 +1,6 @@
 """Resizing, blurring and dilating float32 arrays [H, W] or [H, W, C].
 
-They give what OpenCV's do, which the slim install leaves out for its size. Only synthetic weather needs it.
+They give what OpenCV's do, which the plain install leaves out for its size. Only synthetic weather needs it.
 """
 
 from functools import cache

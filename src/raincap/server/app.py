@@ -14,9 +14,9 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.staticfiles import StaticFiles
 
+from raincap import __version__
 from raincap.captioner import Captioner
 from raincap.derainer import Derainer
-from raincap.distribution import installed
 from raincap.errors import RaincapError, report
 from raincap.server import chat, site, uploads
 from raincap.server.middleware import Access, Admission, Outgoing, explain_failures
@@ -35,8 +35,8 @@ def create_app(service: Service) -> FastAPI:
     )
     app = FastAPI(
         title="raincap",
-        summary="Says what is in a photo taken in heavy rain.",
-        version=installed().version,
+        summary="Says what is in a photo taken in bad weather.",
+        version=__version__,
         docs_url=None,
         redoc_url=None,
         # Newer FastAPIs export to OpenTelemetry if the environment says so. Older ones ignore this.

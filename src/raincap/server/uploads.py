@@ -114,7 +114,7 @@ def add_rain_by_strength(image: ImageSource, strength: float, seed: int = 0) -> 
     """From no rain at 0 to the paper's thickest at 1. With one seed, the streaks stay where they are."""
     photo = load_image(image, at_least=MAX_SIDE)
     photo.thumbnail((MAX_SIDE, MAX_SIDE))
-    if strength == 0:  # The page shows photos this way, in the slim install too.
+    if strength == 0:  # The page shows photos this way, in the plain install too.
         return photo
     import_extra("cv2", "rain", "Adding rain")
     from raincap.weather.streaks import NoiseStreaks

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from raincap import __version__
 from raincap.datasets.tokenizer import tokenize
-from raincap.distribution import installed
 from raincap.errors import RaincapError, UsageError
 from raincap.research.evaluation import meteor as meteors
 from raincap.research.evaluation import statistics
@@ -86,7 +86,7 @@ class Scorer:
                 per_image[key] = result.per_image
         signature = "|".join(
             [
-                f"raincap:{installed().version}|{self._description}|tok:ptb|case:lower|cider:d",
+                f"raincap:{__version__}|{self._description}|tok:ptb|case:lower|cider:d",
                 *(f"{key.lower()}:{variant}" for key, variant in variants.items()),
                 f"bootstrap:{statistics.RESAMPLES}|seed:{statistics.SEED}",
             ]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from raincap.distribution import installed
+from raincap import __version__
 from raincap.engines.methods import require_method
 from raincap.engines.onnx import GRAPHS, why_not
 from raincap.engines.torch import TorchEngine
@@ -38,7 +38,7 @@ def export_model(model: str | Path, output: Path, report: Callable[[str], None])
     restorer, source = engine.restorer("match"), engine.source("match")
     facts: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
-        "raincap": installed().version,
+        "raincap": __version__,
         "backbone": settings.model_dump(mode="json"),
         "clear_below": folder.manifest.clear_below,
         "gate": GATE if gated else None,
