@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
-# On Intel, MKL's float32 products otherwise depend on the count of threads. See docs/engines.md.
+# On Intel, MKL's float32 products otherwise depend on the count of threads. See docs/install.md.
 if (_CPU := Path("/proc/cpuinfo")).exists() and "GenuineIntel" in _CPU.read_text():
     os.environ.setdefault("MKL_CBWR", "AUTO,STRICT")
 
