@@ -10,7 +10,8 @@ from PIL import Image, ImageOps
 
 from raincap.media.images import load_image
 from raincap.model.result import Caption
-from raincap.server.app import Server, bind
+from raincap.server.app import Server
+from raincap.server.listening import bind
 from raincap.server.options import Settings
 
 
@@ -89,9 +90,9 @@ class FakeDerainer:
 
 @contextmanager
 def serving(captioner=None, *, restorer=True, port=0, **settings):
-    captioner = captioner or FakeCaptioner()
-    with bind("127.0.0.1", port) as listener:
-        server = Server(captioner, FakeDerainer() if restorer else None, Settings(**settings), listener)
+    captioner, settings = captioner or FakeCaptioner(), Settings(**settings)
+    with bind(settings, port) as listener:
+        server = Server(captioner, FakeDerainer() if restorer else None, settings, listener)
         server.captioner, server.port = captioner, listener.getsockname()[1]
         server.thread = threading.Thread(target=server.serve_until_stopped, daemon=True)
         server.thread.start()

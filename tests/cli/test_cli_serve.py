@@ -75,8 +75,53 @@ def test_a_port_in_use_is_reported_before_the_model_is_looked_for(capsys):
     assert "choose another --port" in capsys.readouterr().err
 
 
+@pytest.fixture
+def bound(monkeypatch):
+    """The guards of each server that got as far as its port. No port is taken."""
+    reached = []
+
+    def bind(guards, port):
+        reached.append(guards)
+        raise raincap.RaincapError("far enough")
+
+    monkeypatch.setattr("raincap.server.listening.bind", bind)
+    monkeypatch.delenv("RAINCAP_API_KEY", raising=False)
+    return reached
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "0", "192.0.2.1", "camera.test", "localhost.test"])
+def test_beyond_loopback_it_needs_a_key_or_to_be_told_to_have_none(host, bound, monkeypatch, capsys):
+    assert run_in_process("serve", "--host", host) == 2
+    assert "--no-api-key" in capsys.readouterr().err
+    for empty in ("", " "):
+        assert run_in_process("serve", "--host", host, "--api-key", empty) == 2
+        with monkeypatch.context() as patch:
+            patch.setenv("RAINCAP_API_KEY", empty)
+            assert run_in_process("serve", "--host", host) == 2
+    assert run_in_process("serve", "--host", host, "--api-key", "sesame", "--no-api-key") == 2
+    assert bound == []
+
+    run_in_process("serve", "--host", host, "--no-api-key")
+    monkeypatch.setenv("RAINCAP_API_KEY", "sesame")
+    run_in_process("serve", "--host", host)
+    assert [guards.api_key for guards in bound] == [None, "sesame"]
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "::1", "localhost"])
+def test_loopback_needs_no_key(host, bound):
+    run_in_process("serve", "--host", host)
+    assert len(bound) == 1
+
+
+def test_a_name_that_only_looks_like_loopback_is_refused(monkeypatch, capsys):
+    listener = Mock(getsockname=lambda: ("192.0.2.1", 8000))
+    monkeypatch.setattr("raincap.server.listening.socket", Mock(socket=lambda *_: listener))
+    assert run_in_process("serve", "--host", "camera.localhost") == 2
+    assert "192.0.2.1" in capsys.readouterr().err and not listener.listen.called
+
+
 @pytest.mark.parametrize("module", ["fastapi", "uvicorn"])
 def test_a_missing_extra_says_how_to_install_it(module, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, module, None)
     assert run_in_process("serve", "--port", 0) == 1
-    assert ".[serve]" in capsys.readouterr().err
+    assert "[serve]" in capsys.readouterr().err

@@ -12,12 +12,16 @@ import httpx
 import numpy as np
 import pytest
 from conftest import draw_scene
+from fastapi import APIRouter
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 from serving import CRASH, STORM, FakeCaptioner, photo, serving, until
 
 from raincap.errors import UsageError
-from raincap.server.options import Settings
+from raincap.server.guards import guarded_app
+from raincap.server.listening import WebServer, bind
+from raincap.server.metrics import Metrics
+from raincap.server.options import Guards, Settings
 
 
 @pytest.fixture(scope="module")
@@ -277,6 +281,21 @@ def test_key_cors_and_extra_names(http, caption):
         assert [each.status_code for each in answers] == [200, 200, 401]
         assert {each.headers["Access-Control-Allow-Origin"] for each in answers} == {origin}
         assert caption(server, 1, headers={"Origin": "https://other.test", **key}).status_code == 403
+
+
+def test_other_routes_get_the_same_guards_with_no_model(http):
+    router, guards = APIRouter(), Guards(api_key="sesame")
+    router.get("/frame")(lambda: "private")
+    with bind(guards, 0) as listener, ThreadPoolExecutor() as pool:
+        server = WebServer(guarded_app([router], guards, Metrics()), guards, listener)
+        pool.submit(server.run)
+        try:
+            assert server.ready.wait(60)
+            key = {"Authorization": "Bearer sesame"}
+            answers = [http.get(f"{server.url}/frame", headers=each) for each in (key, {}, key | {"Host": "a.test"})]
+        finally:
+            server.should_exit = True
+    assert [each.status_code for each in answers] == [200, 401, 403]
 
 
 @pytest.mark.parametrize("wrong", [{"api_key": ""}, {"cors": ("https://a.test/",)}, {"allowed_hosts": ("a.test:80",)}])

@@ -9,15 +9,20 @@ from raincap.cli import common
 from raincap.errors import import_extra, report
 from raincap.server.options import Settings
 
+Host = Annotated[
+    str, typer.Option(metavar="ADDRESS", help="Where to listen. 0.0.0.0 lets other machines in, and needs a key.")
+]
+ApiKey = Annotated[
+    str | None, typer.Option(metavar="KEY", envvar="RAINCAP_API_KEY", help="Require this as a bearer token.")
+]
+NoApiKey = Annotated[bool, typer.Option("--no-api-key", help="Let in anyone who can reach --host.")]
+
 
 def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 picks a free port.")] = 8000,
-    host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="Where to listen. 0.0.0.0 lets other machines in.")
-    ] = "127.0.0.1",
-    api_key: Annotated[
-        str | None, typer.Option(metavar="KEY", envvar="RAINCAP_API_KEY", help="Require this as a bearer token.")
-    ] = None,
+    host: Host = "127.0.0.1",
+    api_key: ApiKey = None,
+    no_api_key: NoApiKey = False,
     cors: Annotated[
         list[str] | None, typer.Option(metavar="ORIGIN", help="Let this site's pages call the server. Repeatable.")
     ] = None,
@@ -37,6 +42,7 @@ def serve(
     settings = Settings(
         host=host,
         api_key=api_key,
+        no_api_key=no_api_key,
         cors=tuple(cors or ()),
         allowed_hosts=tuple(allow_host or ()),
         queue=queue,
@@ -46,11 +52,10 @@ def serve(
     )
     for module in ("fastapi", "prometheus_client", "python_multipart", "uvicorn"):
         import_extra(module, "serve", "The server")
-    from raincap.server.app import Server, bind
+    from raincap.server.app import Server
+    from raincap.server.listening import bind
 
-    with bind(host, port) as listener:  # First, so that a port in use never waits for a model.
-        if not settings.on_loopback and api_key is None:
-            report(f"anyone who can reach {host} can use this server; set --api-key to prevent that")
+    with bind(settings, port) as listener:  # First, so that a port in use never waits for a model.
         report("loading the model")
         captioner = raincap.load(model, device=device, speed=speed.value, engine=engine.value)
         restores = captioner.folder.has("restorer")

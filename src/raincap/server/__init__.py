@@ -1,1 +1,1 @@
-"""The HTTP server and its page. Every module but `settings` needs the `serve` extra."""
+"""The HTTP server and its page. Every module but `options` needs the `serve` extra."""

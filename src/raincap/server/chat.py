@@ -17,7 +17,7 @@ from raincap.errors import UsageError
 from raincap.outputs.rows import row_of
 from raincap.server import chat_text
 from raincap.server.chat_request import ChatRequest
-from raincap.server.middleware import DOCUMENTED, explain
+from raincap.server.failures import DOCUMENTED, explain
 from raincap.server.service import OnText, Served, Service
 from raincap.server.structured import Form, Unanswerable
 

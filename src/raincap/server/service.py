@@ -22,8 +22,9 @@ from raincap.model import sentences
 from raincap.model.result import Caption
 from raincap.outputs.rows import rounded
 from raincap.server import events
+from raincap.server.metrics import Metrics
 from raincap.server.options import Settings
-from raincap.server.worker import Ask, Metrics, Outcome, Worker
+from raincap.server.worker import Ask, Outcome, Worker
 
 OnText = Callable[[str], Any]
 

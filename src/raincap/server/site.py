@@ -1,6 +1,5 @@
 """The routes that need no model: the page, the API's reference, health and metrics."""
 
-from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -9,9 +8,8 @@ from fastapi.responses import FileResponse, HTMLResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel, Field
 
+from raincap.server.guards import STATIC
 from raincap.server.service import Served
-
-STATIC = Path(__file__).with_name("static")
 
 router = APIRouter()
 

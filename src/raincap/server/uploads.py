@@ -12,7 +12,7 @@ from raincap.errors import UsageError, import_extra
 from raincap.media.images import ImageSource, from_float, load_image, to_float
 from raincap.model import sentences
 from raincap.outputs.rows import doubt_about, row_of
-from raincap.server.middleware import DOCUMENTED
+from raincap.server.failures import DOCUMENTED
 from raincap.server.service import Photo, Served
 from raincap.server.worker import Ask
 

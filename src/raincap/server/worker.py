@@ -1,4 +1,4 @@
-"""The one thread that runs the models, the queue in front of it, and what is measured of both."""
+"""The one thread that runs the models, and the queue in front of it."""
 
 import threading
 import time
@@ -7,37 +7,15 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-
 from raincap.captioner import Captioner
 from raincap.errors import UsageError
 from raincap.model.result import Caption
 from raincap.model.sentences import Request
+from raincap.server.metrics import Metrics
 
 Outcome = TypeVar("Outcome")
 
 _LINGER = 0.03  # Seconds to wait for one more photo. Clients answered together come back nearly together.
-
-
-class Metrics:
-    """What `/metrics` reports to Prometheus."""
-
-    def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        self.requests = Counter("raincap_requests", "Requests answered.", ["route", "status"], registry=registry)
-        self.seconds = Histogram(
-            "raincap_request_seconds",
-            "Time from a request's headers to the end of its answer.",
-            ["route"],
-            buckets=(0.01, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120),
-            registry=registry,
-        )
-        self.held = Gauge("raincap_requests_held", "Requests that take a place in the queue.", registry=registry)
-        self.waiting = Gauge("raincap_photos_waiting", "Photos whose turn has not come.", registry=registry)
-        self.batch_photos = Histogram(
-            "raincap_batch_photos", "Photos captioned together.", buckets=(1, 2, 4, 8, 16, 32, 64), registry=registry
-        )
 
 
 @dataclass(frozen=True)
