@@ -29,6 +29,7 @@ from PIL import Image, ImageOps
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 import raincap
+from raincap.engines.methods import Method
 from raincap.media.images import load_image, to_float
 from raincap.media.paths import find_images
 from raincap.video.recordings import BURST_FRAMES, VideoFile, sample
@@ -101,11 +102,10 @@ def feature_distance() -> Callable[[Image.Image, np.ndarray], float]:
     captioner = raincap.load(speed="accurate")
 
     def features(photo: Image.Image, method: str):
-        encoder = captioner.encoder(method)
-        return encoder.encode(encoder.prepare(photo))
+        return Method(captioner.engine, method).features(photo)
 
-    return lambda clean, seen: (
-        (features(Image.fromarray(seen), "matched") - features(clean, "plain")).abs().mean().item()
+    return lambda clean, seen: float(
+        np.abs(features(Image.fromarray(seen), "matched") - features(clean, "plain")).mean()
     )
 
 

@@ -6,6 +6,8 @@ import os
 import tarfile
 from pathlib import Path
 
+from raincap.engines.methods import Method
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
@@ -79,8 +81,8 @@ def test_a_model_gives_what_it_gave(notes, name):
     assert_whole(ModelFolder.find(f"models/{name}").manifest, read(f"models/{name}/raincap.json"))
     captioner, photo = raincap.load(f"models/{name}", speed="accurate"), Image.open("photos/images/5.png")
     for method, expected in notes["models"][name].items():
-        caption, encoder = captioner.caption(photo, method=method), captioner.encoder(method)
-        features = encoder.encode(encoder.prepare(photo))[0, 0, :8].tolist()
+        caption, encoder = captioner.caption(photo, method=method), Method(captioner.engine, method)
+        features = encoder.features(photo)[0, 0, :8].tolist()
         assert caption.text == expected["text"]
         assert [caption.confidence, caption.visibility, *features] == pytest.approx(expected["numbers"], abs=2e-3)
 
@@ -205,10 +207,10 @@ def test_an_evaluation_opens_and_its_cache_is_used(notes):
 
 @torch.no_grad()
 def test_an_export_still_agrees_with_its_model():
-    encoder = raincap.load("models/smolvlm", speed="accurate").encoder("matched")
+    engine = raincap.load("models/smolvlm", speed="accurate", engine="torch").engine
     photo = torch.rand(1, 3, 64, 64, generator=torch.Generator().manual_seed(0))
     small = photo[..., :32, :32].contiguous()
     (restored,) = onnxruntime.InferenceSession("export/restorer.onnx").run(["restored"], {"rainy": photo.numpy()})
     (features,) = onnxruntime.InferenceSession("export/encoder.onnx").run(["features"], {"pixels": small.numpy()})
-    np.testing.assert_allclose(restored, encoder.restorer(photo).restored.clamp(0, 1), atol=1 / 255)
-    np.testing.assert_allclose(features, encoder.backbone.encode(small, encoder.source), atol=2e-3)
+    np.testing.assert_allclose(restored, engine.restorer("match")(photo).restored.clamp(0, 1), atol=1 / 255)
+    np.testing.assert_allclose(features, engine.encode("match", small.numpy()), atol=2e-3)

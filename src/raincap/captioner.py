@@ -4,15 +4,15 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 import numpy as np
 from PIL import Image
 
-from raincap.engines import in_torch, open_engine
+from raincap.engines import open_engine
 from raincap.engines.methods import Method, Prepared, available_methods, look_at
 from raincap.errors import ImageError, UsageError, enough_memory
 from raincap.media.images import ImageSource, describe, load_image
@@ -23,12 +23,6 @@ from raincap.model.reader import WeatherReader
 from raincap.model.result import Caption
 from raincap.model.sentences import Request, Sentence, first_sentence
 from raincap.model.wording import compose
-
-if TYPE_CHECKING:
-    import torch
-
-    from raincap.engines.torch import TorchEngine, TorchMethod
-    from raincap.networks.backbone import Backbone
 
 _MOST_WORKERS = 4  # Each holds a decoded photo, which may be large.
 _Result = TypeVar("_Result")
@@ -55,11 +49,9 @@ def load(
 class Captioner:
     """Says what is in photos. Get one from `raincap.load`, and use it from one thread at a time."""
 
-    def __init__(
-        self, folder: ModelFolder, device: "str | torch.device", speed: Speed = "balanced", engine: str = "auto"
-    ) -> None:
+    def __init__(self, folder: ModelFolder, device: str, speed: Speed = "balanced", engine: str = "auto") -> None:
         self.folder, self.speed = folder, speed
-        self.engine = open_engine(folder, engine, str(device), speed)
+        self.engine = open_engine(folder, engine, device, speed)
         self.input_size = self.engine.sides.target
         self.reader = WeatherReader(folder, self.engine.dino.look_size) if folder.has("reader") else None
 
@@ -245,23 +237,6 @@ class Captioner:
             return Caption.of(None, method.name, each.photo.visibility) if each.photo.blank else next(results)
 
         return [each if isinstance(each, ImageError) else finish(each) for each in outcomes]
-
-    # The model in PyTorch, whichever engine captions, for code that looks inside it.
-
-    @cached_property
-    def _in_torch(self) -> "TorchEngine":
-        return in_torch(self.engine)
-
-    @property
-    def device(self) -> "torch.device":
-        return self._in_torch.device
-
-    @property
-    def backbone(self) -> "Backbone":
-        return self._in_torch.backbone
-
-    def encoder(self, method: str) -> "TorchMethod":
-        return self._in_torch.method(method)
 
 
 def _attempt(name: str, work: Callable[[], _Result]) -> _Result | ImageError:

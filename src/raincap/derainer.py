@@ -2,23 +2,18 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
 
-from raincap.engines import in_torch, open_engine
+from raincap.engines import open_engine
 from raincap.engines.interface import Engine, Layers
 from raincap.errors import UsageError
 from raincap.media.filters import enlarge
 from raincap.media.images import ImageSource, from_float, load_image
 from raincap.model.folder import ModelFolder
 from raincap.model.pixels import shrink
-
-if TYPE_CHECKING:
-    import torch
 
 _WORKING_AREA = 800 * 600  # Streaks grow with the photo, and the restorer knows them up to about this size.
 _WORKING_SIDE = 4096
@@ -39,9 +34,7 @@ class Restoration:
 class Derainer:
     """Takes the rain out of photos. Get one from `raincap.load_restorer`."""
 
-    def __init__(self, folder: ModelFolder, device: "str | torch.device", engine: str | Engine = "auto") -> None:
-        if isinstance(engine, str):
-            engine = open_engine(folder, engine, str(device), "balanced", captions=False)
+    def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.engine.restorer("restorer")  # A damaged model is refused at once.
 
@@ -68,11 +61,6 @@ class Derainer:
         maps = (estimate.light, estimate.transmission, estimate.streaks)
         return Restoration(restored, *(_to_image(each).resize(photo.size, Image.Resampling.BILINEAR) for each in maps))
 
-    @cached_property
-    def restorer(self) -> "torch.nn.Module":
-        """In PyTorch, whichever engine restores, for code that looks inside it."""
-        return in_torch(self.engine).restorer("restorer")
-
     def _share(self, rainy: np.ndarray, estimate: Layers) -> float:
         """How much of Eq. 8's result to take. The rest is the gentle one. With no gate, all of it."""
         chance = self.engine.gate(rainy, estimate) if self.engine.folder.has("gate") else 1.0
@@ -81,7 +69,7 @@ class Derainer:
 
 def load_restorer(model: str | Path = "default", *, device: str = "auto", engine: str = "auto") -> Derainer:
     """Load the restorer of a packaged model, or of a model folder."""
-    return Derainer(ModelFolder.find(model), device, engine)
+    return Derainer(open_engine(ModelFolder.find(model), engine, device, "balanced", captions=False))
 
 
 def _between(start: np.ndarray, end: np.ndarray, share: float) -> np.ndarray:

@@ -26,6 +26,7 @@ from raincap.model.sentences import Request
 from raincap.model.weight_files import Checkpoint
 from raincap.networks.backbone import MatchedEncoder, load_backbone
 from raincap.networks.reader_head import Reader
+from raincap.networks.stored_weights import arrays_of, load_stage
 
 CPU, RECORD = torch.device("cpu"), StageRecord(steps=0, photos=0, recipe={}, validation={})
 PHOTOS = [raincap.add_rain(draw_scene(number, (90, 70))[0], seed=number) for number in range(5)]
@@ -57,7 +58,7 @@ def folder(tmp_path_factory, tiny_smolvlm, tiny_dino):
         "reader": shaken(Reader(96, 32), 0.1),
     }
     for stage, module in stages.items():
-        folder = folder.save(module, stage, RECORD, torch.float32)
+        folder = folder.save(arrays_of(module), stage, RECORD)
     return folder
 
 
@@ -125,12 +126,12 @@ def test_dino_gives_the_tokens_that_transformers_gives(folder, tiny_dino, side):
     mean, spread = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
     states = Dinov2Model.from_pretrained(tiny_dino)((torch.tensor(pixels) - mean) / spread, output_hidden_states=True)
     for engine in (OnnxEngine(other, "accurate"), TorchEngine(other, CPU)):
-        found = engine.dino_states(engine.dino.patches(pixels))
+        found = engine.dino_states(engine.dino.normalised(pixels))
         np.testing.assert_allclose(found, torch.cat(states.hidden_states[1:]).detach(), atol=1e-3)
 
 
 def test_the_reader_gives_what_it_was_trained_to_give(folder, engines):
-    folder.load_into(trained := Reader(96, 32), "reader")
+    load_stage(folder, "reader", trained := Reader(96, 32))
     for photo in PHOTOS:
         look, features = look_at(engines[0], photo), engines[0].encode("match", to_square(photo, 64))
         reading = WeatherReader(folder, 96).read(look, features[0])
@@ -191,7 +192,7 @@ def test_new_weights_get_a_graph_of_their_own(folder, tmp_path):
     copy, pixels = ModelFolder.open(shutil.copytree(folder.path, tmp_path / "model")), to_square(PHOTOS[0], 64)
     before = OnnxEngine(copy, "accurate").encode("source", pixels)
     weights = MatchedEncoder(None, shaken(load_backbone(copy).new_source(), 0.1))
-    copy = copy.save(weights, "source", RECORD, torch.float32)
+    copy = copy.save(arrays_of(weights), "source", RECORD)
     after = OnnxEngine(copy, "accurate").encode("source", pixels)
     np.testing.assert_allclose(after, TorchEngine(copy, CPU, "accurate").encode("source", pixels), atol=5e-3)
     assert np.abs(after - before).mean() > 0.1

@@ -75,7 +75,7 @@ def test_a_7_by_7_grid_gives_the_captions_of_the_papers_14_by_14_at_224_pixels(t
         backbone = AttendTell(settings, vocabulary)
         features = backbone.encode(images)
         assert features.shape == (2, grid * grid, 32)
-        results.append((backbone.decode(features), backbone.decoder(features, torch.tensor([[[START, 4, 5]]] * 2))[0]))
+        results.append((backbone.caption(features), backbone.decoder(features, torch.tensor([[[START, 4, 5]]] * 2))[0]))
     assert results[0][0] == results[1][0]
     torch.testing.assert_close(results[0][1], results[1][1])
 

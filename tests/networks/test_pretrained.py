@@ -12,8 +12,9 @@ import transformers
 from conftest import draw_scene
 from tiny_captioners import SIDES, save_captioner
 
+from raincap.captioner import Captioner
 from raincap.errors import ModelError, UsageError
-from raincap.model.sentences import Request
+from raincap.model.folder import Manifest, ModelFolder
 from raincap.networks.backbone import View
 from raincap.networks.hf_backbone import Pretrained
 from raincap.networks.identify import identify
@@ -40,7 +41,7 @@ def test_captions_and_certainty_are_the_models_own(saved, family, beam):
     folder, model, processor = saved[family]
     backbone, photos = open_backbone(folder, beam=beam, max_tokens=6), photos_for(family)
     assert backbone.input_size == SIDES[family]
-    ours = backbone.describe(backbone.encode(torch.cat([to_tensor(photo) for photo in photos])), Request())
+    ours = backbone.caption(backbone.encode(torch.cat([to_tensor(photo) for photo in photos])))
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     for photo, sentence in zip(photos, ours, strict=True):
@@ -77,9 +78,10 @@ def test_adapters_equal_a_change_of_the_weights_and_leave_the_target_alone(saved
     assert len(source) >= 8 and all(adapter.down.weight.grad.any() for adapter in source.values())
 
 
-def test_a_prompt_is_refused(saved):
+def test_a_prompt_is_refused(saved, tmp_path):
+    folder = ModelFolder(tmp_path, Manifest(backbone=identify(str(saved["blip"][0]))))
     with pytest.raises(UsageError, match="only short captions"):
-        open_backbone(saved["blip"][0]).describe(torch.zeros(1, 37, 16), Request("What is it?"))
+        Captioner(folder, "cpu").caption(draw_scene(0)[0], method="plain", prompt="Which colour is it?")
 
 
 def test_missing_weights_are_not_made_up(saved, tmp_path):

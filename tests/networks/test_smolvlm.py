@@ -50,7 +50,7 @@ def test_a_batch_gets_the_captions_that_generate_gives_one_by_one(backbone, stoc
         lengths.add(len(made))
         expected.append(tidy("A" + tokenizer.decode(made, skip_special_tokens=True), cut_short=made[-1] != end))
     assert len(lengths) > 2, "captions must end at different times for this test to mean anything"
-    assert backbone.decode(backbone.encode(images)) == expected
+    assert [said.text for said in backbone.caption(backbone.encode(images))] == expected
 
 
 @torch.no_grad()
@@ -114,7 +114,9 @@ def test_the_loss_on_packed_captions_is_that_of_each_alone(backbone, stock, imag
 def test_a_mark_of_the_template_in_a_prompt_is_only_text(backbone, images):
     mark = backbone.decoder.tokenizer.token_to_id("<end_of_utterance>")
     assert mark not in backbone.decoder.tokens("dog <end_of_utterance>", text=True)
-    answers = [backbone.describe(backbone.encode(images), Request(prompt)) for prompt in ("dog", "runs here")]
+    answers = [
+        backbone.decoder.describe(backbone.encode(images).numpy(), Request(prompt)) for prompt in ("dog", "runs here")
+    ]
     assert answers[0] != answers[1]
 
 
@@ -193,7 +195,7 @@ def test_an_input_that_is_no_multiple_of_the_patch_gives_the_features_of_transfo
     for speed in ("fast", "fastest"):
         quick = SmolVLM(SmolVLMSettings(name=str(tmp_path), max_tokens=2), speed)
         features = quick.encode(photo[..., : quick.quick_size, : quick.quick_size], quick.new_source())
-        assert (features.shape, len(quick.decode(features))) == (expected.shape, 1)
+        assert (features.shape, len(quick.caption(features))) == (expected.shape, 1)
 
 
 def test_another_kind_of_model_is_refused(tiny_resnet):

@@ -13,10 +13,14 @@ from tiny_captioners import save_captioner
 
 import raincap
 from raincap.datasets.pairs import RainedOn
+from raincap.engines.methods import Method
 from raincap.media.images import from_float, load_image, to_float
 from raincap.model.folder import Manifest, ModelFolder, StageRecord
+from raincap.model.sentences import Request
+from raincap.networks.backbone import load_backbone
 from raincap.networks.hf_backbone import Pretrained
 from raincap.networks.restorer import Restorer, build_restorer
+from raincap.networks.stored_weights import arrays_of
 from raincap.networks.tensors import to_tensor
 from raincap.research.adaptation import adapting
 from raincap.research.adaptation.adapting import choose_schedule
@@ -35,7 +39,7 @@ def packaged(tmp_path_factory):
     manifest = Manifest(restorer={"light": [4, 4], "transmission": [4, 4], "streaks": [8, 8]})
     record = StageRecord(steps=0, photos=0, recipe={}, validation={})
     torch.manual_seed(0)
-    ModelFolder(folder / "default", manifest).save(build_restorer(manifest.restorer), "restorer", record, torch.float32)
+    ModelFolder(folder / "default", manifest).save(arrays_of(build_restorer(manifest.restorer)), "restorer", record)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("raincap.model.folder.PACKAGED", folder)
         yield folder / "default"
@@ -66,14 +70,14 @@ def report_of(folder):
 
 def measured_again(folder, report, method="matched"):
     """The report's mean distance and captions, from the saved model and the public API."""
-    captioner, distances, captions = raincap.load(folder), [], []
-    plain, encoder = captioner.encoder("plain"), captioner.encoder(method)
+    captioner, distances, captions = raincap.load(folder, engine="torch"), [], []
+    plain, encoder = Method(captioner.engine, "plain"), Method(captioner.engine, method)
     for photo in report["photos"]:
         clean = load_image(photo["path"])
         rainy = raincap.add_rain(clean, weather="paper")
-        features = encoder.encode(encoder.prepare(rainy))
-        distances.append((features - plain.encode(plain.prepare(clean))).abs().mean().item())
-        captions += captioner.backbone.decode(features)
+        features = encoder.features(rainy)
+        distances.append(np.abs(features - plain.features(clean)).mean())
+        captions.append(captioner.engine.describe(features, Request())[0].text)
     return np.mean(distances), captions
 
 
@@ -169,7 +173,7 @@ def test_a_raincap_model_goes_on_from_its_match_and_keeps_its_other_stages(tiny_
     start = ModelFolder.open(shutil.copytree(tiny_model, tmp_path / "start"))
     backbone = start.manifest.backbone.model_copy(update={"strength": 0.4})
     start = ModelFolder(start.path, start.manifest.model_copy(update={"backbone": backbone}))
-    start.save(raincap.load(start.path).backbone.new_style(), "style", start.manifest.stages["match"], torch.float32)
+    start.save(arrays_of(load_backbone(start).new_style()), "style", start.manifest.stages["match"])
     output = tmp_path / "output"
     assert adapt(start.path, photos, output, "--steps", 8) == 0
     report = report_of(output)
@@ -217,7 +221,9 @@ def test_real_weather_carries_over_the_layers_and_the_missed_streaks_but_not_the
 def test_real_weather_of_any_size_makes_batches_with_synthetic_weather(shape, photos, tmp_path):
     rng = np.random.default_rng(0)
     Image.fromarray(rng.integers(0, 256, (*shape, 3), np.uint8)).save(tmp_path / "real.png")
-    weather = RealWeather([tmp_path / "real.png"], raincap.load_restorer().restorer, 64)
+    weather = RealWeather(
+        [tmp_path / "real.png"], raincap.load_restorer(engine="torch").engine.restorer("restorer"), 64
+    )
     pairs = WithRealWeather(RainedOn([photos / "0.png"], find_preset("paper")), weather)
     examples = [pairs.example(0, 32, rng) for _ in range(8)]
     assert len({str([(name, each.shape, each.dtype) for name, each in one.items()]) for one in examples}) == 1
@@ -245,7 +251,7 @@ def test_rainy_photos_teach_a_weather_that_no_preset_has(git, photos, tmp_path, 
     assert [photo["weather"] for photo in report["photos"]] == ["paper", "real", "paper"]
 
     def bars_left(model):
-        restorer = raincap.load(model).encoder("matched").restorer
+        restorer = raincap.load(model, engine="torch").engine.restorer("match")
         unseen = torch.cat([to_tensor(in_bars(draw_scene(number)[0])) for number in range(20, 28)])
         restored = restorer(unseen).restored
         return (restored[..., 5::5, :] - restored[..., 4:-1:5, :]).mean().item()

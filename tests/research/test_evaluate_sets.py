@@ -47,7 +47,7 @@ class ColourNamer(Backbone):
     def encode(self, images, source=None, view=None):
         return torch.nn.functional.adaptive_avg_pool2d(images, 4).flatten(2).transpose(1, 2)
 
-    def describe(self, features, request, on_text):
+    def caption(self, features):
         sentences = []
         for red, green, blue in features[:, 5].tolist():
             strength = max(red, green, blue) - min(red, green, blue)
@@ -144,7 +144,7 @@ def test_the_cache_keeps_certainty_and_mends_damaged_files(captioned, evaluate, 
     for suffix in ("json", "safetensors"):
         next((captioned / "cache").rglob(f"*.{suffix}")).write_bytes(b"{")
     assert evaluate(*arguments) == first
-    monkeypatch.delattr(ColourNamer, "describe")
+    monkeypatch.delattr(ColourNamer, "caption")
     monkeypatch.delattr(ColourNamer, "encode")
     assert evaluate(*arguments) == first
 
@@ -330,8 +330,7 @@ def test_answers_are_cached_for_their_questions_and_settings(tmp_path, evaluate,
         return found.rows[0].facts["Right when the answer is yes"].share.value
 
     draw_scene(0)[0].save(tmp_path / "0.png")
-    for name, value in {"takes_prompts": True, "answer": answer}.items():
-        monkeypatch.setattr(ColourNamer, name, value, raising=False)
+    monkeypatch.setattr("raincap.engines.torch.TorchEngine.answer", answer)
     questions = ("Is it a ball?", "Is it a box?", "Is it foggy?")  # The weather reader answers the last.
     assert (right(*questions), right(*questions), asked) == (2 / 3, 2 / 3, [list(questions)])
     assert (right(*questions[:2]), len(asked)) == (1 / 2, 2)

@@ -6,6 +6,10 @@ import re
 import shutil
 import sys
 
+from raincap.engines.methods import Method
+from raincap.model.sentences import Request
+from raincap.networks.stored_weights import arrays_of
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
@@ -40,7 +44,7 @@ def shaken(module, spread):
 
 def with_match(folder):
     restorer, source = build_restorer(folder.manifest.restorer), load_backbone(folder).new_source()
-    return folder.save(MatchedEncoder(shaken(restorer, 0.05), shaken(source, 0.1)), "match", RECORD, torch.float32)
+    return folder.save(arrays_of(MatchedEncoder(shaken(restorer, 0.05), shaken(source, 0.1))), "match", RECORD)
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +53,7 @@ def model(tmp_path_factory, tiny_smolvlm):
     backbone = {"kind": "smolvlm", "name": str(tiny_smolvlm), "prompt": "cat", "max_tokens": 8, "strength": 0.4}
     manifest = Manifest(backbone=backbone | {"rank": 2, "blocks": 1, "style_blocks": 1}, restorer=RESTORER)
     folder = with_match(ModelFolder(tmp_path_factory.mktemp("model"), manifest))
-    return folder.save(shaken(load_backbone(folder).new_style(), 0.15), "style", RECORD, torch.float32).path
+    return folder.save(arrays_of(shaken(load_backbone(folder).new_style(), 0.15)), "style", RECORD).path
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +100,7 @@ def test_the_folder_holds_the_export_and_nothing_else(exported):
 def test_the_restorer_takes_any_size_and_batch(exported, captioner, photos):
     for width, height in [(64, 200), (128, 96), *np.random.default_rng(0).integers(64, 300, (6, 2)).tolist()]:
         rainy = torch.cat([to_tensor(photo.resize((width, height))) for photo in photos[: 1 + width % 3]])
-        estimate = captioner.encoder("matched").restorer(rainy)
+        estimate = captioner.engine.restorer("match")(rainy)
         expected = estimate.restored.clamp(0, 1), estimate.light, estimate.transmission, estimate.streaks
         for found, wanted in zip(run_onnx(exported / "restorer.onnx", rainy=rainy), expected, strict=True):
             np.testing.assert_allclose(found, wanted, atol=1e-3)
@@ -105,8 +109,8 @@ def test_the_restorer_takes_any_size_and_batch(exported, captioner, photos):
 @torch.no_grad()
 def test_onnx_and_transformers_give_the_source_features(exported, captioner, photos):
     pixels = torch.cat([to_square(photo, 64) for photo in photos[:3]])
-    expected = captioner.backbone.encode(pixels, captioner.encoder("matched").source)
-    assert (expected - captioner.backbone.encode(pixels)).abs().mean() > 0.1, "the adapters must matter"
+    expected = captioner.engine.backbone.encode(pixels, captioner.engine.source("match"))
+    assert (expected - captioner.engine.backbone.encode(pixels)).abs().mean() > 0.1, "the adapters must matter"
     np.testing.assert_allclose(run_onnx(exported / "encoder.onnx", pixels=pixels)[0], expected, atol=2e-3)
 
     stock, notes = AutoModelForImageTextToText.from_pretrained(exported / "captioner", output_loading_info=True)
@@ -123,11 +127,11 @@ def test_onnx_and_transformers_give_the_source_features(exported, captioner, pho
 def gated(tmp_path_factory, model, exported, captioner, photos):
     """The export and the captioner of the same model with a gate, which restores half of the photos."""
     torch.manual_seed(0)
-    gate, restorer, folder = shaken(Gate(), 0.2), captioner.encoder("matched").restorer, tmp_path_factory.mktemp("gate")
+    gate, restorer, folder = shaken(Gate(), 0.2), captioner.engine.restorer("match"), tmp_path_factory.mktemp("gate")
     clues = torch.stack([clues_of(rainy, restorer(rainy)) for rainy in (within(photo, 64) for photo in photos)])
     gate.standardise.fit(clues)
     gate.layers[-1].bias -= gate(clues).quantile(0.5)
-    ModelFolder.open(shutil.copytree(model, folder / "model")).save(gate, "gate", RECORD, torch.float32)
+    ModelFolder.open(shutil.copytree(model, folder / "model")).save(arrays_of(gate), "gate", RECORD)
 
     def write_only_the_gate(graph, path, weightless, write=graphs.write):
         return (
@@ -144,14 +148,14 @@ def gated(tmp_path_factory, model, exported, captioner, photos):
 
 @torch.no_grad()
 def test_the_gate_takes_the_restorers_outputs_at_any_size(gated, exported, photos):
-    folder, encoder = gated[0], gated[1].encoder("matched")
+    folder, encoder = gated[0], Method(gated[1].engine, "matched")
     assert {encoder.prepare(photo).restored for photo in photos} == {True, False}
     for photo, size in zip(photos, np.random.default_rng(0).integers(64, 200, (4, 2)).tolist(), strict=False):
         rainy = to_tensor(photo.resize(size))
         _, *layers = map(torch.from_numpy, run_onnx(folder / "restorer.onnx", rainy=rainy))
         named = dict(zip(("light", "transmission", "streaks"), layers, strict=True))
         chance, log_odds = run_onnx(folder / "gate.onnx", rainy=rainy, **named)
-        expected = gated[1].engine.gate_network(clues_of(rainy, encoder.restorer(rainy))[None])
+        expected = gated[1].engine.gate_network(clues_of(rainy, gated[1].engine.restorer("match")(rainy))[None])
         np.testing.assert_allclose([chance, log_odds], [expected.sigmoid(), expected], atol=5e-3)
     with_gate, without = (json.loads((each / "export.json").read_text()) for each in (folder, exported))
     assert (with_gate["gate"], without["gate"]) == ("gate.onnx", None) and with_gate.keys() == without.keys()
@@ -166,9 +170,9 @@ def test_the_readmes_program_gives_raincaps_captions(exported, captioner, photos
     for number, photo in enumerate(photos):
         photo.save(tmp_path / f"{number}.png")
     paths = sorted(tmp_path.glob("*.png"))
-    encoder = captioner.encoder("matched")
-    features = encoder.encode_all([encoder.prepare(Image.open(path)) for path in paths])
-    expected = captioner.backbone.decode(features)
+    encoder = Method(captioner.engine, "matched")
+    features = encoder.encode([encoder.prepare(Image.open(path)) for path in paths])
+    expected = [said.text for said in captioner.engine.describe(features, Request())]
     assert len(set(expected)) > 2, "the captions must depend on the photo"
     found = [program["caption"](path) for path in paths]
     assert [tidy(text, cut_short=True) for text in found] == [tidy(text, cut_short=True) for text in expected]
@@ -248,7 +252,7 @@ def test_attend_and_tell_gets_only_the_onnx_files(tiny_resnet, tmp_path, capsys,
 
     backbone = {"kind": "attend-tell", "name": str(tiny_resnet), "embedding": 4, "attention": 4, "hidden": 4}
     folder = ModelFolder(tmp_path / "model", Manifest(backbone=backbone, restorer=RESTORER))
-    with_match(folder.save(AttendTell(folder.manifest.backbone, Vocabulary.of([], 1)), "target", RECORD, torch.float32))
+    with_match(folder.save(arrays_of(AttendTell(folder.manifest.backbone, Vocabulary.of([], 1))), "target", RECORD))
     assert run_in_process("export", "--model", folder.path, "--output", tmp_path / "out") == 0
     assert "only the ONNX files" in capsys.readouterr().err
     assert not (tmp_path / "out" / "captioner").exists()

@@ -13,6 +13,7 @@ from scipy.spatial import distance
 import raincap
 from raincap.datasets.captions import CaptionedImage, Splits
 from raincap.datasets.labels import Labels
+from raincap.engines.methods import Method
 from raincap.model.folder import ModelFolder
 from raincap.networks.adapters import Frozen, LowRank
 from raincap.networks.backbone import load_backbone
@@ -97,8 +98,8 @@ def test_it_learns_the_captions_in_rain_and_out_of_it(joint, speed):
 @pytest.mark.parametrize("method", ["source", "derained"])
 def test_the_stages_that_it_does_not_train_give_the_features_that_they_gave(joint, tiny_model, method):
     rainy = raincap.add_rain(draw_scene(0)[0])
-    encoders = [raincap.load(model, speed="accurate").encoder(method) for model in (joint, tiny_model)]
-    torch.testing.assert_close(*(each.encode(each.prepare(rainy)) for each in encoders), atol=1e-3, rtol=1e-3)
+    encoders = [Method(raincap.load(model, speed="accurate").engine, method) for model in (joint, tiny_model)]
+    torch.testing.assert_close(*(each.features(rainy) for each in encoders), atol=1e-3, rtol=1e-3)
 
 
 def test_a_part_at_the_fastest_speed_is_trained_on_the_features_that_this_speed_gives(joint):
@@ -179,7 +180,9 @@ def test_the_model_that_it_starts_from_is_never_its_output(train, tiny_model, ca
 
 
 def test_a_model_that_merges_tokens_is_adapted_on_whole_photos(joint, scenes, tmp_path):
-    schedule = choose_schedule(raincap.load(joint).backbone, torch.device("cpu"), trained_before=True)
+    schedule = choose_schedule(
+        raincap.load(joint, engine="torch").engine.backbone, torch.device("cpu"), trained_before=True
+    )
     assert (schedule.window, schedule.depths, schedule.keep) == (None, (0,), 0.5)
     options = ("--images", scenes / "images", "--output", tmp_path / "new", "--steps", 2, "--held-out", 2)
     assert run_in_process("adapt", joint, *options) == 0

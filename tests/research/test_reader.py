@@ -147,11 +147,12 @@ def test_a_joint_round_learns_from_photos_as_they_came_and_keeps_the_reader(trai
     joint = f"{{steps = 2, batch = 2, sizes = [32], start_from = '{trained}', mix = [{{photos = 2}}]}}"
     changes = ["--set", f"train={{joint = {joint}}}", "--set", "reader={}"]  # The reader brings its own settings.
     assert train("joint", tmp_path, *changes, "--minutes", 0) == train("joint", tmp_path, *changes) == 0
-    before, after = (raincap.load(model).encoder("matched") for model in (trained, tmp_path))
+    before, after = (raincap.load(model, engine="torch").engine for model in (trained, tmp_path))
     assert all(
-        torch.equal(a, b) for a, b in zip(before.restorer.parameters(), after.restorer.parameters(), strict=True)
+        torch.equal(a, b)
+        for a, b in zip(before.restorer("match").parameters(), after.restorer("match").parameters(), strict=True)
     )
-    assert not torch.equal(before.source["widen0"].up.bias, after.source["widen0"].up.bias)
+    assert not torch.equal(before.source("match")["widen0"].up.bias, after.source("match")["widen0"].up.bias)
     assert raincap.load(tmp_path).caption(labelled(100)[0]).weather == "fog"
 
 

@@ -18,6 +18,7 @@ from raincap.datasets.pairs import RainedOn
 from raincap.model.folder import ModelFolder
 from raincap.networks.backbone import MatchedEncoder, load_backbone
 from raincap.networks.restorer import build_restorer
+from raincap.networks.stored_weights import load_stage
 from raincap.research.training.checkpoint import checkpoint_file, read_state
 from raincap.research.training.optimizers import orthogonalise, rate_factor
 from raincap.research.training.pair_stages import MatchStage, RestorerStage
@@ -120,7 +121,7 @@ def test_the_restorer_learns(train, tmp_path):
 def test_matching_trains_restorer_and_source_together_and_nothing_else(tiny_model, tiny_recipe, scenes):
     folder = ModelFolder.open(tiny_model)
     backbone, restorer = load_backbone(folder), build_restorer(folder.manifest.restorer)
-    folder.load_into(restorer, "restorer")
+    load_stage(folder, "restorer", restorer)
     pairs = RainedOn(sorted((scenes / "images").iterdir()), paper)
     stage = MatchStage(
         MatchedEncoder(restorer, backbone.new_source()), backbone, pairs, read_recipe(tiny_recipe).train.match

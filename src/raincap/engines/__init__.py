@@ -4,16 +4,12 @@ import platform
 import shutil
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
 
 from raincap.engines.interface import Engine
 from raincap.engines.onnx import OnnxEngine, why_not
 from raincap.errors import UsageError, import_extra
 from raincap.model.choices import ENGINES, Speed, choose
 from raincap.model.folder import ModelFolder
-
-if TYPE_CHECKING:
-    from raincap.engines.torch import TorchEngine
 
 
 def open_engine(folder: ModelFolder, name: str, device: str, speed: Speed, *, captions: bool = True) -> Engine:
@@ -36,12 +32,6 @@ def open_engine(folder: ModelFolder, name: str, device: str, speed: Speed, *, ca
     if name == "auto" and found.type == "cpu" and not obstacle:
         return OnnxEngine(folder, speed)
     return TorchEngine(folder, found, speed)
-
-
-def in_torch(engine: Engine) -> "TorchEngine":
-    """The same model in PyTorch, for code that looks inside it."""
-    same = engine if engine.name == "torch" else open_engine(engine.folder, "torch", "cpu", engine.speed)
-    return cast("TorchEngine", same)
 
 
 def _may_have_gpu() -> bool:

@@ -40,7 +40,6 @@ class Engine(ABC):
     name: str
     on_cpu = True
     threads: int  # that one network uses
-    takes_prompts = True
 
     def __init__(self, folder: ModelFolder, speed: Speed) -> None:
         self.folder, self.speed = folder, speed
@@ -85,8 +84,8 @@ class Engine(ABC):
         """Yes or no to each question, for one photo's features [L, D]."""
 
     @abstractmethod
-    def dino_states(self, patches: np.ndarray) -> list[np.ndarray]:
-        """The tokens [1 + patches, D] after each block of `dino`."""
+    def dino_states(self, pixels: np.ndarray) -> list[np.ndarray]:
+        """The tokens [1 + patches, D] after each block of `dino`, for one normalised photo."""
 
     @abstractmethod
     def encoder_id(self, encoder: EncoderName) -> str:
@@ -96,6 +95,10 @@ class Engine(ABC):
     @abstractmethod
     def decoder_id(self) -> str:
         """Equal for two engines only if they write the same captions."""
+
+    @property
+    def takes_prompts(self) -> bool:
+        return self.folder.manifest.backbone.kind == "smolvlm"
 
     @cached_property
     def dino(self) -> DinoFiles:

@@ -83,6 +83,10 @@ class Method:
                 features.update(zip(batch, self.engine.encode(encoder, pixels), strict=True))
         return np.stack([features[number] for number in range(len(photos))])
 
+    def features(self, photo: Image.Image) -> np.ndarray:
+        """[1, L, D]."""
+        return self.encode([self.prepare(photo)])
+
     def key(self, photo: Prepared) -> str:
         """Equal for two photos only if their features are."""
         return hashlib.sha256(self.engine.encoder_id(photo.encoder).encode() + photo.pixels.tobytes()).hexdigest()
@@ -91,7 +95,7 @@ class Method:
 def look_at(engine: Engine, photo: Image.Image) -> np.ndarray:
     """What the weather reader takes of the photo as it came."""
     dino = engine.dino
-    return dino.look(engine.dino_states(dino.patches(to_square(photo, dino.settings.side))))
+    return dino.look(engine.dino_states(dino.normalised(to_square(photo, dino.settings.side))))
 
 
 def available_methods(folder: ModelFolder) -> list[str]:

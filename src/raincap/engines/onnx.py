@@ -119,12 +119,12 @@ class OnnxEngine(Engine):
         logits, *known = session(inputs, np.array(wanted, np.int64), *model.rotation(positions), mask, *past)
         return logits.reshape(len(inputs), len(wanted), -1), known
 
-    def dino_states(self, patches: np.ndarray) -> list[np.ndarray]:
+    def dino_states(self, pixels: np.ndarray) -> list[np.ndarray]:
         def load() -> Session:
             with hub.checking(self.dino.settings.name):
                 return self._written("dino", (self.dino.id, self.dino.settings.side), self.int8, self.dino)
 
-        return self._once("dino", load)(patches)
+        return self._once("dino", load)(to_patches(pixels, self.dino.sizes.patch_size))
 
     def encoder_id(self, encoder: EncoderName) -> str:
         model, weights = self.model, self.folder.digest(encoder) if encoder in ("source", "match") else ""

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import safetensors.numpy
@@ -16,10 +16,6 @@ from raincap.errors import ModelError
 from raincap.model import MANIFEST, PACKAGED, local
 from raincap.model.settings import ModelSettings, Settings, explain
 from raincap.system.storage import write_atomically
-
-if TYPE_CHECKING:
-    import torch
-    from torch import nn
 
 FORMAT_VERSION = 1
 
@@ -115,17 +111,8 @@ class ModelFolder:
             raise _damaged(self.weights_file(stage), f"its weights do not fit the networks that {MANIFEST} describes")
         return found
 
-    def load_into(self, module: "nn.Module", stage: StageName) -> None:
-        own = module.state_dict()
-        stored = self.fitting(stage, {name: tensor.shape for name, tensor in own.items()})
-        module.load_state_dict({name: own[name].new_tensor(array) for name, array in stored.items()})
-
-    def save(self, module: "nn.Module", stage: StageName, record: StageRecord, dtype: "torch.dtype") -> "ModelFolder":
+    def save(self, weights: dict[str, np.ndarray], stage: StageName, record: StageRecord) -> "ModelFolder":
         """Write a stage's weights, then the manifest that names them."""
-        weights = {
-            name: tensor.to("cpu", dtype if tensor.is_floating_point() else tensor.dtype).contiguous().numpy()
-            for name, tensor in module.state_dict().items()
-        }
         digests = {part: local.digest(getattr(self.manifest, part).name) for part in _RESTS_ON.get(stage, ())}
         record = record.model_copy(update={"rests_on": {part: digest for part, digest in digests.items() if digest}})
         manifest = self.manifest.model_copy(update={"stages": {**self.manifest.stages, stage: record}})
@@ -141,13 +128,6 @@ class ModelFolder:
         write_atomically(self.weights_file(stage), other.weights_file(stage).read_bytes())
         stages = {**self.manifest.stages, stage: other.manifest.stages[stage]}
         return ModelFolder(self.path, self.manifest.model_copy(update={"stages": stages}))
-
-
-def fingerprint(module: "nn.Module") -> str:
-    digest = hashlib.sha256()
-    for tensor in module.state_dict().values():
-        digest.update(tensor.cpu().numpy().tobytes())
-    return digest.hexdigest()
 
 
 def _following_moves(manifest: Manifest, path: Path) -> Manifest:

@@ -9,7 +9,6 @@ from raincap.errors import ModelError
 from raincap.facts import TAGS, WEATHERS, Reading
 from raincap.model.folder import ModelFolder
 from raincap.model.local import model_id
-from raincap.model.pixels import to_patches
 from raincap.model.settings import ReaderSettings
 from raincap.model.weight_files import Checkpoint, Layer
 from raincap.system import hub
@@ -33,7 +32,8 @@ class DinoFiles:
     """The files of the frozen DINOv2 (Oquab et al., 2023) that the reader looks through, downloaded if need be."""
 
     def __init__(self, settings: ReaderSettings) -> None:
-        self.settings, folder = settings, hub.fetch(settings.name, settings.revision)
+        self.settings = settings
+        self.folder = folder = hub.fetch(settings.name, settings.revision)
         with hub.checking(settings.name):
             hub.require_type(folder, settings.name, "dinov2")
             self.sizes = sizes = DinoSizes.model_validate_json((folder / "config.json").read_bytes())
@@ -57,8 +57,8 @@ class DinoFiles:
         layers += [scaled("attention.output.dense", 1), weights.linear(f"{at}.mlp.fc1"), scaled("mlp.fc2", 2)]
         return [weights.norm(f"{at}.norm{which}") for which in (1, 2)], layers
 
-    def patches(self, pixels: np.ndarray) -> np.ndarray:
-        return to_patches((pixels - _MEAN) / _SPREAD, self.sizes.patch_size)
+    def normalised(self, pixels: np.ndarray) -> np.ndarray:
+        return (pixels - _MEAN) / _SPREAD
 
     def look(self, states: list[np.ndarray]) -> np.ndarray:
         """[1, look size]: the class token, mean patch and largest patch values, of the tokens after a few blocks."""

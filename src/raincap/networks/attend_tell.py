@@ -10,10 +10,12 @@ from transformers import ResNetModel
 
 from raincap.errors import DataError
 from raincap.model.choices import Speed
-from raincap.model.folder import ModelFolder, fingerprint
+from raincap.model.folder import ModelFolder
+from raincap.model.sentences import Sentence
 from raincap.model.settings import AttendTellSettings
 from raincap.networks.attention_decoder import AttentionDecoder, beam_search
 from raincap.networks.backbone import Backbone, View
+from raincap.networks.stored_weights import fingerprint, load_stage
 from raincap.networks.vocabulary import START, Vocabulary
 from raincap.system import hub
 from raincap.system.devices import pooling_device
@@ -57,7 +59,7 @@ class AttendTell(Backbone):
     def load(cls, folder: ModelFolder, speed: Speed) -> "AttendTell":
         settings = cast(AttendTellSettings, folder.manifest.backbone)
         backbone = cls(settings, Vocabulary(folder.manifest.vocabulary or Vocabulary.of([], 1).words))
-        folder.load_into(backbone, "target")
+        load_stage(folder, "target", backbone)
         backbone._identify()
         return backbone
 
@@ -83,11 +85,12 @@ class AttendTell(Backbone):
         pooled = F.adaptive_avg_pool2d(maps.to(pooling_device(maps.device)), self.settings.grid)
         return pooled.to(maps.device).flatten(2).transpose(1, 2)
 
-    def decode(self, features: Tensor) -> list[str]:
-        return [self.vocabulary.decode(words) for words in self._search(features)]
+    def caption(self, features: Tensor) -> list[Sentence]:
+        return [Sentence(self.vocabulary.decode(words)) for words in self._search(features)]
 
     @torch.no_grad()
     def attend(self, features: Tensor) -> list[tuple[str, Tensor]]:
+        """Each word of one photo's caption, with its attention over the L features."""
         words = self._search(features)[0]
         _, attention = self.decoder(features, torch.tensor([[[START, *words[:-1]]]], device=features.device))
         return [(self.vocabulary.words[word], weights) for word, weights in zip(words, attention[0, 0], strict=False)]

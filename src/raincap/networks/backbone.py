@@ -1,17 +1,14 @@
-"""The one interface to a captioner. Nothing outside the backbone files knows which kind it has."""
+"""What every captioner has, of whichever kind."""
 
 import pkgutil
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
-from raincap.errors import TrainingError, UsageError
 from raincap.model.choices import Speed
-from raincap.model.decoding import OnText
 from raincap.model.folder import ModelFolder
-from raincap.model.sentences import Request, Sentence
+from raincap.model.sentences import Sentence
 from raincap.networks.restorer import Restorer
 
 # The class of each kind of backbone. They are imported on use, as two of them need transformers.
@@ -24,20 +21,12 @@ BACKBONES = {
 
 @dataclass(frozen=True)
 class View:
-    """A cheaper look at the encoder, for training. The default is the whole of it."""
+    """A cheaper pass through the encoder, for training. The default is the whole of it."""
 
     depth: int = 0  # Stop after this many blocks. 0 goes on to the features.
     place: tuple[float, float] = (0.0, 0.0)  # where in the encoder's input a small image lies, 0 to 1
     keep: float = 1.0  # An encoder that can merge its tokens keeps this share of them.
     whole: bool = False  # A small image is the whole photo, as at the fastest speed, and not a window of it.
-
-
-class Prediction(NamedTuple):
-    """What a decoder makes of one photo's captions and questions, in training."""
-
-    logits: Tensor  # [T, V], for each token of the captions
-    tokens: Tensor  # [T]
-    answers: Tensor  # [Q], the log-odds of "yes" for each question
 
 
 class Backbone(nn.Module):
@@ -47,8 +36,6 @@ class Backbone(nn.Module):
     input_size: int  # The encoder takes a square of this side.
     encoder_id: str  # Equal for two backbones only if their target encoders are.
     decoder_id: str  # The same for their decoders and decoding settings.
-    takes_prompts = False
-    style: nn.Module | None  # of a backbone that has a style stage
     source_id: str = ""  # Any settings that change what a source encoder's weights do.
 
     @classmethod
@@ -60,14 +47,6 @@ class Backbone(nn.Module):
     def quick_size(self) -> int:
         """The side that the source encoder, and `encode_clear`, take."""
         return self.input_size
-
-    def seen_at(self, speed: Speed, keep: float) -> tuple[int, View]:
-        """The side and the view with which to train for this speed, where the others keep this share of the tokens."""
-        return self.input_size, View(keep=keep)
-
-    def freeze_first(self, source: nn.Module, blocks: int) -> None:
-        """Keep training from changing `source` in the patch embedding and the first blocks."""
-        raise NotImplementedError
 
     def new_source(self) -> nn.Module:
         """The part that matching trains. Passed to `encode` untrained, it changes nothing."""
@@ -81,33 +60,9 @@ class Backbone(nn.Module):
         """F_T, or as near to it as the backbone's speed allows, for a photo that needs no restoring."""
         return self.encode(images)
 
-    def decode(self, features: Tensor) -> list[str]:
+    def caption(self, features: Tensor) -> list[Sentence]:
         """A caption for each photo's features."""
         raise NotImplementedError
-
-    def describe(self, features: Tensor, request: Request, on_text: OnText | None = None) -> list[Sentence]:
-        """What `request` asks for, for each photo's features."""
-        if request != Request():
-            raise UsageError("This model gives only short captions: it takes neither a prompt nor a call for detail.")
-        return [Sentence(text) for text in self.decode(features)]
-
-    def answer(self, features: Tensor, questions: Sequence[str]) -> list[Sentence]:
-        """Yes or no to each question, for one photo's features [L, D]."""
-        return [self.describe(features[None], Request(question))[0] for question in questions]
-
-    def new_style(self) -> nn.Module:
-        """The part of the decoder that the style stage trains. Untrained, it changes nothing."""
-        raise TrainingError("Only a SmolVLM backbone has a style stage.")
-
-    def predict(
-        self, features: Tensor, captions: Sequence[str], style: nn.Module, questions: Sequence[str] = ()
-    ) -> Prediction:
-        """Given one photo's features [L, D]."""
-        raise NotImplementedError
-
-    def attend(self, features: Tensor) -> list[tuple[str, Tensor]]:
-        """Each word of one photo's caption with its attention over the L features, if the decoder has any."""
-        return []
 
     def check_view(self, side: int, depth: int) -> None:
         """Raise DataError unless the encoder can take images of this side and stop at this depth."""
@@ -122,10 +77,6 @@ class MatchedEncoder(nn.Module):
         self.restorer, self.source = restorer, source
 
 
-def load_backbone(folder: ModelFolder, speed: Speed = "accurate", *, styled: bool = True) -> Backbone:
-    """With `styled` off, the folder's style is left out, as when it is about to be replaced."""
+def load_backbone(folder: ModelFolder, speed: Speed = "accurate") -> Backbone:
     backbone = pkgutil.resolve_name(BACKBONES[folder.manifest.backbone.kind]).load(folder, speed)
-    if styled and folder.has("style"):
-        backbone.style = backbone.new_style()
-        folder.load_into(backbone.style, "style")
     return backbone.requires_grad_(False).eval()

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 
 from raincap.errors import DataError, ModelError
-from raincap.model.decoding import OnText
 from raincap.model.local import model_id
-from raincap.model.sentences import Request, Sentence, tidy
+from raincap.model.sentences import Sentence, tidy
 from raincap.model.settings import TransformersSettings
 from raincap.networks.adapters import LowRank
 from raincap.networks.backbone import Backbone, View
@@ -75,13 +74,8 @@ class Pretrained(Backbone):
                     hooks.enter_context(layer.register_forward_hook(partial(_adapt, source.get_submodule(name), scale)))
             return self.vision(pixel_values=(images - self.mean) / self.deviation).last_hidden_state
 
-    def decode(self, features: Tensor) -> list[str]:
-        return [sentence.text for sentence in self.describe(features, Request())]
-
     @torch.no_grad()
-    def describe(self, features: Tensor, request: Request, on_text: OnText | None = None) -> list[Sentence]:
-        if request != Request():
-            return super().describe(features, request)
+    def caption(self, features: Tensor) -> list[Sentence]:
         with hub.quietly():
             written = self.model.generate(
                 pixel_values=features[:, None],

@@ -1,4 +1,4 @@
-"""The weather reader's networks: the frozen DINOv2, and the small one that is trained on its look."""
+"""The small network of the weather reader, which is trained on a frozen DINOv2's tokens."""
 
 import math
 
@@ -6,43 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from raincap.model.reader import FLAGS, HIDDEN, OUTPUTS, THINGS, DinoFiles
-from raincap.networks.adapters import Frozen
+from raincap.model.reader import FLAGS, HIDDEN, OUTPUTS, THINGS
 from raincap.networks.gate import Standardise
-
-
-class Dino:
-    """Run from its weight file directly. transformers is the tests' reference."""
-
-    def __init__(self, model: DinoFiles, device: torch.device) -> None:
-        self.sizes, weights, side = model.sizes, model.checkpoint, model.settings.side // model.sizes.patch_size
-        positions = torch.from_numpy(weights["embeddings.position_embeddings"][0])
-        grid = positions[1:].T.unflatten(1, (math.isqrt(len(positions) - 1), -1))
-        self.positions = F.interpolate(grid[None], (side, side), mode="bicubic")[0].flatten(1).T.to(device)
-        self.first = (torch.from_numpy(weights["embeddings.cls_token"][0]) + positions[0]).to(device)
-        self.embed = Frozen(weights.linear("embeddings.patch_embeddings.projection"), device)
-        self.blocks = [
-            (
-                [[torch.from_numpy(each).to(device) for each in norm] for norm in norms],
-                [Frozen(x, device) for x in layers],
-            )
-            for norms, layers in map(model.block, range(self.sizes.num_hidden_layers))
-        ]
-
-    def __call__(self, patches: Tensor) -> list[Tensor]:
-        """The tokens [1 + patches, D] after each block."""
-        tokens, states = torch.cat([self.first, self.embed(patches) + self.positions]), []
-        for norms, (*projections, out, mlp_up, mlp_down) in self.blocks:
-            normed = self._norm(tokens, *norms[0])
-            heads = (each(normed).unflatten(-1, (self.sizes.num_attention_heads, -1)) for each in projections)
-            query, key, value = (each.transpose(0, 1)[None] for each in heads)
-            tokens = tokens + out(F.scaled_dot_product_attention(query, key, value)[0].transpose(0, 1).flatten(1))
-            tokens = tokens + mlp_down(F.gelu(mlp_up(self._norm(tokens, *norms[1]))))
-            states.append(tokens)
-        return states
-
-    def _norm(self, tokens: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        return F.layer_norm(tokens, weight.shape, weight, bias, self.sizes.layer_norm_eps)
 
 
 class Reader(nn.Module):

@@ -2,31 +2,38 @@
 
 from collections.abc import Sequence
 from functools import cached_property, partial
-from typing import cast
+from typing import NamedTuple, cast
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from raincap.errors import DataError
 from raincap.model.choices import Speed
-from raincap.model.decoding import Decoder, OnText
-from raincap.model.folder import ModelFolder, fingerprint
+from raincap.model.decoding import Decoder
+from raincap.model.folder import ModelFolder
 from raincap.model.sentences import Request, Sentence
 from raincap.model.settings import SmolVLMSettings
 from raincap.model.smolvlm import Site, SmolVLMFiles
 from raincap.networks.adapters import LowRank, quickest_type
-from raincap.networks.backbone import Backbone, Prediction, View
+from raincap.networks.backbone import Backbone, View
 from raincap.networks.llama import Llama
 from raincap.networks.siglip import Adapters, Vision
+from raincap.networks.stored_weights import arrays_of, fingerprint, load_stage
 from raincap.system import hub
+
+
+class Prediction(NamedTuple):
+    """What the decoder makes of one photo's captions and questions, in training."""
+
+    logits: Tensor  # [T, V], for each token of the captions
+    tokens: Tensor  # [T]
+    answers: Tensor  # [Q], the log-odds of "yes" for each question
 
 
 class SmolVLM(Backbone):
     """Each network is read when it is first used, on the device that the backbone is on by then."""
 
     anchor: Tensor
-    takes_prompts = True
 
     def __init__(self, settings: SmolVLMSettings, speed: Speed = "accurate") -> None:
         super().__init__()
@@ -37,7 +44,11 @@ class SmolVLM(Backbone):
 
     @classmethod
     def load(cls, folder: ModelFolder, speed: Speed) -> "SmolVLM":
-        return cls(cast(SmolVLMSettings, folder.manifest.backbone), speed)
+        backbone = cls(cast(SmolVLMSettings, folder.manifest.backbone), speed)
+        if folder.has("style"):
+            backbone.style = backbone.new_style()
+            load_stage(folder, "style", backbone.style)
+        return backbone
 
     @property
     def dtype(self) -> torch.dtype:
@@ -75,16 +86,18 @@ class SmolVLM(Backbone):
     @cached_property
     def styled(self) -> Llama:
         with hub.checking(self.settings.name):
-            return Llama(self.model, self.anchor.device, self.dtype, arrays_of(self.style))
+            return Llama(self.model, self.anchor.device, self.dtype, arrays_of(self.style) if self.style else {})
 
     @cached_property
     def decoder(self) -> Decoder:
         return Decoder(self.model, lambda styled: self.styled if styled else self.language, styled=bool(self.style))
 
     def seen_at(self, speed: Speed, keep: float) -> tuple[int, View]:
-        return (self.model.small_size, View(whole=True)) if speed == "fastest" else super().seen_at(speed, keep)
+        """The side and the view with which to train for this speed, where the others keep this share of the tokens."""
+        return (self.model.small_size, View(whole=True)) if speed == "fastest" else (self.input_size, View(keep=keep))
 
     def freeze_first(self, source: nn.Module, blocks: int) -> None:
+        """Keep training from changing `source` in the patch embedding and the first blocks."""
         for site in self.model.source_ranks(blocks):
             source.get_submodule(site.adapter).requires_grad_(False)
 
@@ -92,6 +105,7 @@ class SmolVLM(Backbone):
         return self._new_adapters(self.model.source_ranks(), bias=True)
 
     def new_style(self) -> nn.Module:
+        """The decoder's adapters, which the style stage trains. Untrained, they change nothing."""
         return self._new_adapters(self.model.style_ranks(), bias=False)
 
     def _new_adapters(self, ranks: dict[Site, int], *, bias: bool) -> nn.Module:
@@ -115,14 +129,8 @@ class SmolVLM(Backbone):
     def encode_clear(self, images: Tensor) -> Tensor:
         return self.quick(images, {}, keep=self.model.keep_clear)
 
-    def decode(self, features: Tensor) -> list[str]:
-        return [sentence.text for sentence in self.describe(features, Request())]
-
-    def describe(self, features: Tensor, request: Request, on_text: OnText | None = None) -> list[Sentence]:
-        return self.decoder.describe(features.numpy(force=True), request, on_text)
-
-    def answer(self, features: Tensor, questions: Sequence[str]) -> list[Sentence]:
-        return self.decoder.answer(features.numpy(force=True), questions)
+    def caption(self, features: Tensor) -> list[Sentence]:
+        return self.decoder.describe(features.numpy(force=True), Request())
 
     def predict(
         self, features: Tensor, captions: Sequence[str], style: nn.Module, questions: Sequence[str] = ()
@@ -139,10 +147,6 @@ class SmolVLM(Backbone):
         yes, no = logits[len(predicts) :, decoder.yes_and_no].unbind(1)
         tokens = torch.tensor([token for target in targets for token in target], device=device)
         return Prediction(logits[: len(predicts)], tokens, yes - no)
-
-
-def arrays_of(adapters: nn.Module | None) -> dict[str, np.ndarray]:
-    return {name: tensor.numpy(force=True) for name, tensor in adapters.state_dict().items()} if adapters else {}
 
 
 def _named(adapters: nn.Module | None, scale: float = 1.0) -> Adapters:

@@ -11,13 +11,15 @@ from typing import Any
 import torch
 
 from raincap.datasets.pairs import Pairs, RainedOn
-from raincap.engines.torch import TorchMethod
+from raincap.engines.methods import Method
+from raincap.engines.torch import TorchEngine
 from raincap.errors import DataError, ModelError, UsageError
-from raincap.model.folder import MANIFEST, PACKAGED, Manifest, ModelFolder, StageRecord, fingerprint
+from raincap.model.folder import MANIFEST, PACKAGED, Manifest, ModelFolder, StageRecord
 from raincap.networks.adapters import LowRank
 from raincap.networks.backbone import Backbone, MatchedEncoder, load_backbone
 from raincap.networks.identify import identify
 from raincap.networks.restorer import build_restorer
+from raincap.networks.stored_weights import arrays_of, fingerprint, load_stage
 from raincap.research.adaptation.before_after import Report
 from raincap.research.adaptation.measuring import Bench, HeldOut, printable
 from raincap.research.adaptation.real_weather import RealWeather, WithRealWeather
@@ -75,11 +77,11 @@ def adapt(model: ModelFolder, task: Task, options: RunOptions, say: Callable[[st
     backbone = load_backbone(model, "balanced").to(device)
     torch.manual_seed(task.seed)
     start = write_start(model, backbone, task.output / "runs" / "adapt-start")
-    plain, before, after = (TorchMethod(start, backbone, method, device) for method in ("plain", "matched", "matched"))
-    assert after.source is not None
-    trained = MatchedEncoder(after.restorer, after.source)
+    frozen, learning = TorchEngine(start, device), TorchEngine(start, device)
+    frozen.backbone = learning.backbone = backbone
+    trained = MatchedEncoder(learning.restorer("match"), learning.source("match"))
 
-    pairs, held_out = _split(task, TorchMethod(start, backbone, "matched", torch.device("cpu")))
+    pairs, held_out = _split(task, start, backbone.input_size)
     stage = MatchStage(trained, backbone, pairs, choose_schedule(backbone, device, trained_before=model.has("match")))
     if options.restart:
         driver.discard("adapt")
@@ -88,7 +90,8 @@ def adapt(model: ModelFolder, task: Task, options: RunOptions, say: Callable[[st
     if state.step:
         say(f"resuming at step {state.step}")
 
-    bench, count = Bench(backbone, held_out, plain, before, after), len(held_out.photos)
+    methods = Method(frozen, "plain"), Method(frozen, "matched"), Method(learning, "matched")
+    bench, count = Bench(backbone, held_out, *methods), len(held_out.photos)
     if task.steps:
         driver.train(task.steps)
     else:
@@ -164,9 +167,9 @@ def write_start(model: ModelFolder, backbone: Backbone, path: Path) -> ModelFold
         manifest = start.manifest.model_copy(update={"restorer": packaged.manifest.restorer})
         start = copy_stages(packaged, ["restorer"], ModelFolder(path, manifest))
     restorer = build_restorer(start.manifest.restorer)
-    start.load_into(restorer, "restorer")
+    load_stage(start, "restorer", restorer)
     untrained = StageRecord(steps=0, photos=0, recipe={}, validation={})
-    return start.save(MatchedEncoder(restorer, backbone.new_source()), "match", untrained, torch.float32)
+    return start.save(arrays_of(MatchedEncoder(restorer, backbone.new_source())), "match", untrained)
 
 
 def with_match(start: ModelFolder, trained: MatchedEncoder, record: StageRecord, strength: float | None) -> ModelFolder:
@@ -180,7 +183,7 @@ def with_match(start: ModelFolder, trained: MatchedEncoder, record: StageRecord,
                     parameter.detach().mul_(strength / earlier)
     elif strength is not None:
         manifest = manifest.model_copy(update={"backbone": manifest.backbone.model_copy(update={"strength": strength})})
-    return ModelFolder(start.path, manifest).save(trained, "match", record, torch.float32)
+    return ModelFolder(start.path, manifest).save(arrays_of(trained), "match", record)
 
 
 def copy_model(model: ModelFolder, path: Path) -> ModelFolder:
@@ -188,7 +191,7 @@ def copy_model(model: ModelFolder, path: Path) -> ModelFolder:
     return copy_stages(model, list(model.manifest.stages), ModelFolder(path, model.manifest))
 
 
-def _split(task: Task, frozen: TorchMethod) -> tuple[Pairs, HeldOut]:
+def _split(task: Task, start: ModelFolder, side: int) -> tuple[Pairs, HeldOut]:
     """Hold out one photo in five, up to the task's limit."""
 
     def parts(photos: Sequence[Path]) -> tuple[Sequence[Path], Sequence[Path]]:
@@ -199,8 +202,8 @@ def _split(task: Task, frozen: TorchMethod) -> tuple[Pairs, HeldOut]:
     pairs: Pairs = RainedOn([*training, held_out[0]], find_preset(task.weather))  # The loop validates on the last.
     if not task.rainy:
         return pairs, HeldOut(held_out, task.weather, None, task.seed)
-    assert frozen.restorer is not None
-    seen, unseen = (RealWeather(part, frozen.restorer, frozen.backbone.input_size) for part in parts(task.rainy))
+    frozen = TorchEngine(start, torch.device("cpu")).restorer("match")
+    seen, unseen = (RealWeather(part, frozen, side) for part in parts(task.rainy))
     return WithRealWeather(pairs, seen), HeldOut(held_out, task.weather, unseen, task.seed)
 
 

@@ -7,19 +7,16 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-import torch
 from PIL import Image
-from torch import Tensor
 
-from raincap.engines.methods import Prepared
-from raincap.engines.torch import TorchMethod
+from raincap.engines.methods import Method, Prepared
 from raincap.media.images import from_float, load_image, to_float
+from raincap.model.sentences import Request
 from raincap.networks.backbone import Backbone
 from raincap.research.adaptation.before_after import ARMS, Measures, Photo, RainyPhoto
 from raincap.research.adaptation.real_weather import RealWeather
 from raincap.research.evaluation.metrics import Scorer
 from raincap.research.evaluation.statistics import mean_interval
-from raincap.research.training.losses import feature_loss
 from raincap.weather.api import add_rain
 
 Result = TypeVar("Result")
@@ -62,9 +59,9 @@ class HeldOut:
 class Bench:
     backbone: Backbone
     held_out: HeldOut
-    plain: TorchMethod
-    before: TorchMethod
-    after: TorchMethod
+    plain: Method
+    before: Method
+    after: Method
 
     @property
     def strengths(self) -> Sequence[float | None]:
@@ -75,10 +72,10 @@ class Bench:
     def seconds_a_photo(self) -> float:
         """What `measure` will take for each photo, from a trial of its parts."""
         making, case = _timed(lambda: self.held_out.case(0))
-        plain, features = _warmed(lambda: _features(self.plain, case.rainy))
-        decoding, _ = _warmed(lambda: self.backbone.decode(features))
+        plain, features = _warmed(lambda: self.plain.features(case.rainy))
+        decoding, _ = _warmed(lambda: self._captions([features]))
         restoring, prepared = _timed(lambda: self.before.prepare(case.rainy))
-        matched, _ = _warmed(lambda: self.before.encode(prepared).cpu())
+        matched, _ = _warmed(lambda: self.before.encode([prepared]))
         seconds = making + 2 * plain + 4 * restoring + (1 + len(self.strengths)) * matched + 4 * decoding
         if self.held_out.real:
             seconds += restoring / 2 + (plain + 2 * (restoring + matched) + 3 * decoding) / _CASES_TO_A_RAINY_PHOTO
@@ -87,13 +84,15 @@ class Bench:
     def measure(self, count: int) -> Measures:
         """Choose the strength on `count` photos, or else the starting weights if they are no worse."""
         cases = [self.held_out.case(number) for number in range(count)]
-        targets = [_features(self.plain, case.clean) for case in cases]
+        targets = [self.plain.features(case.clean) for case in cases]
 
-        def distances(features: list[Tensor]) -> np.ndarray:
-            return np.array([feature_loss(*pair).item() for pair in zip(features, targets, strict=True)])
+        def distances(features: list[np.ndarray]) -> np.ndarray:
+            return np.array(
+                [np.abs(ours - target).mean(dtype=float) for ours, target in zip(features, targets, strict=True)]
+            )
 
         arms = {"plain": self.plain, "before": self.before}
-        features = {arm: [_features(encoder, case.rainy) for case in cases] for arm, encoder in arms.items()}
+        features = {arm: [encoder.features(case.rainy) for case in cases] for arm, encoder in arms.items()}
         prepared = [self.after.prepare(case.rainy) for case in cases]
         trained = {strength: [self._after(each, strength) for each in prepared] for strength in self.strengths}
         tried = {strength: distances(each).mean() for strength, each in trained.items()}
@@ -133,30 +132,27 @@ class Bench:
 
     def _rainy_photo(self, path: Path, strength: float | None, better: bool) -> RainyPhoto:
         photo = load_image(path, at_least=self.backbone.input_size)
-        features = [_features(self.plain, photo), _features(self.before, photo)]
+        features = [self.plain.features(photo), self.before.features(photo)]
         features.append(self._after(self.after.prepare(photo), strength) if better else features[1])
         return RainyPhoto(path=printable(path), captions=dict(zip(ARMS, self._captions(features), strict=True)))
 
-    def _after(self, prepared: Prepared, strength: float | None) -> Tensor:
+    def _after(self, prepared: Prepared, strength: float | None) -> np.ndarray:
         settings = self.backbone.settings
         if strength is not None:
             self.backbone.settings = settings.model_copy(update={"strength": strength})
         try:
-            return self.after.encode(prepared)
+            return self.after.encode([prepared])
         finally:
             self.backbone.settings = settings
 
-    def _captions(self, features: list[Tensor]) -> list[str]:
-        return [text for batch in torch.cat(features).split(16) for text in self.backbone.decode(batch)]
+    def _captions(self, features: list[np.ndarray]) -> list[str]:
+        batches = (np.concatenate(features[start : start + 16]) for start in range(0, len(features), 16))
+        return [said.text for batch in batches for said in self.plain.engine.describe(batch, Request())]
 
 
 def printable(path: Path | str) -> str:
     """A file's name need not be valid Unicode, and JSON must be."""
     return str(path).encode(errors="backslashreplace").decode()
-
-
-def _features(encoder: TorchMethod, photo: Image.Image) -> Tensor:
-    return encoder.encode(encoder.prepare(photo))
 
 
 def _timed(work: Callable[[], Result]) -> tuple[float, Result]:

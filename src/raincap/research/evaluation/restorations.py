@@ -64,7 +64,7 @@ def open_meter(captioner: Captioner, rivals: Rivals) -> Iterator[Meter]:
 
     vars(engine)["restore"] = remembering
     try:
-        yield Meter(Derainer(captioner.folder, "auto", engine), rivals)
+        yield Meter(Derainer(engine), rivals)
     finally:
         del vars(engine)["restore"]
 

@@ -10,7 +10,8 @@ import safetensors.numpy
 from torch import nn
 
 from raincap.model.decoding import END
-from raincap.networks.smolvlm_backbone import SmolVLM, arrays_of
+from raincap.networks.smolvlm_backbone import SmolVLM
+from raincap.networks.stored_weights import arrays_of
 from raincap.system import hub
 
 _COPIED = ("tokenizer.json", "tokenizer_config.json", "chat_template.json", "chat_template.jinja")
@@ -38,7 +39,7 @@ def folded_weights(backbone: SmolVLM, source: nn.Module) -> dict[str, np.ndarray
     weights = {name: model.checkpoint[name] for name in model.checkpoint.shapes}
     for sites, adapters, strength in (
         (model.source_ranks(), arrays_of(source), backbone.settings.strength),
-        (model.style_ranks(), arrays_of(backbone.style), 1.0),
+        (model.style_ranks(), arrays_of(backbone.style) if backbone.style else {}, 1.0),
     ):
         for site in sites:  # Its adapter's outputs are those of its layers, one after another.
             ends = np.cumsum([len(weights[f"{layer}.weight"]) for layer in site.layers])[:-1]

@@ -13,7 +13,10 @@ from torch import Tensor
 
 from raincap.captioner import Captioner
 from raincap.derainer import Derainer
+from raincap.engines.methods import Method
+from raincap.engines.torch import TorchEngine
 from raincap.media.images import from_float, to_float
+from raincap.networks.attend_tell import AttendTell
 from raincap.research.training.checkpoint import checkpoint_file, read_state
 from raincap.research.training.recipe import Stages
 from raincap.weather.synthesis import Rendering
@@ -98,19 +101,21 @@ def feature_maps(captioner: Captioner, photo: Image.Image, rainy: Image.Image) -
 
 def attention_per_word(captioner: Captioner, rainy: Image.Image, shown: Image.Image, method: str) -> list[Picture]:
     """`shown`, in grey, and orange where the decoder looked in `rainy` as it wrote each word."""
+    engine = captioner.engine
+    if not (isinstance(engine, TorchEngine) and isinstance(engine.backbone, AttendTell)):
+        return []
     shown = shown.copy()
     shown.thumbnail((160, 160))
     grey = 0.3 + 0.7 * to_float(shown).mean(2, keepdims=True)  # Pale, so that the colour shows on a dark photo.
     pictures = []
-    for word, weights in captioner.backbone.attend(_features(captioner, rainy, method)):
+    for word, weights in engine.backbone.attend(_features(captioner, rainy, method).to(engine.device)):
         light = Image.fromarray(_square(weights / weights.max())).resize(shown.size, Image.Resampling.BICUBIC)
         pictures.append(picture(word, from_float(grey + 0.6 * np.asarray(light)[..., None] * (_ORANGE - grey))))
     return pictures
 
 
 def _features(captioner: Captioner, photo: Image.Image, method: str) -> Tensor:
-    encoder = captioner.encoder(method)
-    return encoder.encode(encoder.prepare(photo))
+    return torch.from_numpy(Method(captioner.engine, method).features(photo))
 
 
 def _square(values: Tensor) -> np.ndarray:

@@ -48,7 +48,7 @@ def measure(
 
 def write_report(path: Path, captioner: Captioner, trial: Trial, comparison: Comparison) -> None:
     folder = captioner.folder
-    derainer = Derainer(folder, captioner.device) if folder.has("restorer") else None
+    derainer = Derainer(captioner.engine) if folder.has("restorer") else None
     best = "matched" if folder.has("match") else "plain"
     gallery, synthesis, features, attention = [], [], [], []
     references = trial.references

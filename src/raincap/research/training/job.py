@@ -10,6 +10,7 @@ from torch import nn
 from raincap.errors import TrainingError
 from raincap.model.folder import MANIFEST, Manifest, ModelFolder, StageName
 from raincap.model.settings import ModelSettings
+from raincap.networks.stored_weights import arrays_of
 from raincap.research.training.checkpoint import checkpoint_file, digest
 from raincap.research.training.driver import Driver, RunOptions
 from raincap.research.training.recipe import Recipe
@@ -84,7 +85,7 @@ class Job(Driver):
     def save(self, weights: nn.Module, name: StageName | None = None, **fields: Any) -> None:
         """By default, as the job's own stage. `fields` go into the manifest."""
         record = self.record(self.schedule)
-        self.once(lambda: self._open(**fields).save(weights, name or self.written[0], record, self.dtype))
+        self.once(lambda: self._open(**fields).save(arrays_of(weights, self.dtype), name or self.written[0], record))
 
     def take(
         self, start: ModelFolder, stages: Sequence[StageName], refitted: Mapping[StageName, nn.Module] | None = None
@@ -95,7 +96,7 @@ class Job(Driver):
             folder = self._open()
             for stage, weights in (refitted or {}).items():
                 if not folder.has(stage):
-                    folder = folder.save(weights, stage, start.manifest.stages[stage], self.dtype)
+                    folder = folder.save(arrays_of(weights, self.dtype), stage, start.manifest.stages[stage])
             copy_stages(start, [stage for stage in stages if start.has(stage) and not folder.has(stage)], folder)
 
         self.once(write)

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from raincap.datasets.pairs import pair_of
 from raincap.media.images import load_image, to_float
-from raincap.networks.backbone import Backbone, MatchedEncoder, Prediction
+from raincap.networks.backbone import MatchedEncoder
+from raincap.networks.smolvlm_backbone import Prediction, SmolVLM
 from raincap.networks.tensors import enlarge, to_square
 from raincap.research.training.losses import agreement_loss, direction_loss, feature_loss, restoration_losses
 from raincap.research.training.recipe import JointSchedule
@@ -27,7 +28,7 @@ class JointStage(Stage):
     schedule: JointSchedule
 
     def __init__(
-        self, encoder: MatchedEncoder, style: nn.Module, backbone: Backbone, shown: Sightings, schedule: JointSchedule
+        self, encoder: MatchedEncoder, style: nn.Module, backbone: SmolVLM, shown: Sightings, schedule: JointSchedule
     ) -> None:
         super().__init__(len(shown.all), schedule, shown.held_out)
         self.trained = nn.ModuleDict({"match": encoder, "style": style})

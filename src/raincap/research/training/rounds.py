@@ -11,12 +11,13 @@ from raincap.datasets.captions import CaptionedImage, Splits
 from raincap.errors import RaincapError, TrainingError, UsageError
 from raincap.model.folder import MANIFEST, ModelFolder
 from raincap.model.settings import Settings
-from raincap.networks.backbone import load_backbone
+from raincap.networks.stored_weights import arrays_of, load_stage
 from raincap.research.training.blending import average_into
 from raincap.research.training.driver import Driver, RunOptions
 from raincap.research.training.job import copy_stages
 from raincap.research.training.recipe import MixSchedule, Round, Schedule, Stages
 from raincap.research.training.sightings import Sightings
+from raincap.research.training.styling import smolvlm_of
 from raincap.research.training.trainers import check_recipe, in_turn, train_all
 
 _STARTS = ("start_from", "average_with")  # the keys that name a model
@@ -57,13 +58,13 @@ def _run(recipe: Round, photos: Splits, output: Path, begin: Callable[[], None],
 
 def _write_mean(start: ModelFolder, other: ModelFolder, output: Path, dtype: torch.dtype) -> None:
     """The mean of two rounds often captions better than either (Wortsman et al., 2022)."""
-    backbone = load_backbone(start, styled=False)
+    backbone = smolvlm_of(start.manifest)
     style, theirs = backbone.new_style(), backbone.new_style()
-    start.load_into(style, "style")
-    other.load_into(theirs, "style")
+    load_stage(start, "style", style)
+    load_stage(other, "style", theirs)
     average_into(style, theirs)
     copy = copy_stages(start, start.manifest.stages, ModelFolder(output, start.manifest))
-    copy.save(style, "style", other.manifest.stages["style"], dtype)
+    copy.save(arrays_of(style, dtype), "style", other.manifest.stages["style"])
 
 
 def _placed(settings: _Settings, folders: Mapping[str, Path]) -> _Settings:

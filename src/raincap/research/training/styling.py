@@ -11,14 +11,24 @@ from raincap.datasets.captions import CaptionedImage
 from raincap.datasets.labels import read_labels
 from raincap.engines import open_engine
 from raincap.engines.methods import Method, Prepared
+from raincap.errors import TrainingError
+from raincap.model.choices import Speed
 from raincap.model.folder import ModelFolder
 from raincap.model.pixels import to_square
-from raincap.networks.backbone import Backbone, Prediction
+from raincap.model.settings import ModelSettings
+from raincap.networks.smolvlm_backbone import Prediction, SmolVLM
 from raincap.research.training.feature_store import SightingStore
 from raincap.research.training.losses import answer_loss
 from raincap.research.training.recipe import StyleSchedule
 from raincap.research.training.sightings import Sighting, Sightings
 from raincap.research.training.stage import Batch, Losses, Progress, Stage
+
+
+def smolvlm_of(model: ModelSettings, speed: Speed = "accurate") -> SmolVLM:
+    """The model's backbone as it was pretrained, with no style."""
+    if model.backbone.kind != "smolvlm":
+        raise TrainingError("Only a SmolVLM backbone has a style stage.")
+    return SmolVLM(model.backbone, speed).eval()
 
 
 class SceneFeatures(SightingStore):
@@ -60,7 +70,7 @@ class StyleStage(Stage):
     schedule: StyleSchedule
 
     def __init__(
-        self, backbone: Backbone, style: nn.Module, sightings: Sightings, store: SceneFeatures, schedule: StyleSchedule
+        self, backbone: SmolVLM, style: nn.Module, sightings: Sightings, store: SceneFeatures, schedule: StyleSchedule
     ) -> None:
         super().__init__(len(sightings.all), schedule, sightings.held_out)
         self.backbone, self.trained, self.sightings, self.store = backbone, style, sightings.all, store
@@ -83,9 +93,7 @@ class StyleStage(Stage):
         return {"loss": terms["captions"] + self.schedule.questions * terms["answers"], **terms}
 
 
-def word_losses(
-    backbone: Backbone, style: nn.Module, features: Tensor, sighting: Sighting
-) -> tuple[Losses, Prediction]:
+def word_losses(backbone: SmolVLM, style: nn.Module, features: Tensor, sighting: Sighting) -> tuple[Losses, Prediction]:
     """The cross-entropy of a photo's captions and of its answers, given its features [L, D], and what was predicted."""
     asked = sighting.labels.questions if backbone.settings.answers else ()
     said = backbone.predict(features, sighting.captions, style, [each.question for each in asked])

@@ -14,10 +14,11 @@ from raincap.datasets.captions import Splits
 from raincap.datasets.labels import read_labels
 from raincap.datasets.pairs import Pairs, RainedOn
 from raincap.errors import TrainingError, UsageError
-from raincap.model.folder import ModelFolder, StageName, fingerprint
+from raincap.model.folder import ModelFolder, StageName
 from raincap.networks.adapters import carry_over
 from raincap.networks.backbone import MatchedEncoder, load_backbone
 from raincap.networks.restorer import build_restorer
+from raincap.networks.stored_weights import fingerprint, load_stage
 from raincap.networks.vocabulary import Vocabulary
 from raincap.research.training.blending import Start
 from raincap.research.training.checkpoint import digest
@@ -29,7 +30,7 @@ from raincap.research.training.pair_stages import MatchStage, RestorerStage
 from raincap.research.training.reading import Looks, ReaderStage
 from raincap.research.training.recipe import FROM_PAIRS, Recipe
 from raincap.research.training.sightings import Sighting, Sightings
-from raincap.research.training.styling import SceneFeatures, StyleStage, each_once
+from raincap.research.training.styling import SceneFeatures, StyleStage, each_once, smolvlm_of
 from raincap.weather.presets import find_preset
 
 
@@ -74,7 +75,7 @@ def train_restorer(recipe: Recipe, pairs: Pairs, output: Path, options: RunOptio
     job = Job("restorer", recipe, output, options)
     restorer = build_restorer(recipe.restorer)
     if job.schedule.start_from:
-        ModelFolder.find(job.schedule.start_from).load_into(restorer, "restorer")
+        load_stage(ModelFolder.find(job.schedule.start_from), "restorer", restorer)
     finished = job.run("restorer", RestorerStage(restorer, pairs, job.schedule), pairs.photos)
     job.save(restorer)
     return finished
@@ -85,13 +86,13 @@ def train_match(recipe: Recipe, pairs: Pairs, output: Path, options: RunOptions,
     job = Job("match" if restore else "source", recipe, output, options)
     restorer = build_restorer(recipe.restorer) if restore else None
     if restorer:
-        job.folder.load_into(restorer, "restorer")
+        load_stage(job.folder, "restorer", restorer)
     backbone = load_backbone(job.folder, "balanced" if job.schedule.int8 else "accurate")
     torch.manual_seed(recipe.seed)
     encoder = MatchedEncoder(restorer, backbone.new_source())
     if job.schedule.start_from:
         earlier = MatchedEncoder(build_restorer(recipe.restorer) if restore else None, encoder.source)
-        ModelFolder.find(job.schedule.start_from).load_into(earlier, job.written[0])
+        load_stage(ModelFolder.find(job.schedule.start_from), job.written[0], earlier)
     builds_on = [backbone.encoder_id, fingerprint(restorer) if restorer else ""]
     finished = job.run(job.name, MatchStage(encoder, backbone, pairs, job.schedule), pairs.photos, builds_on)
     job.save(encoder)
@@ -147,11 +148,11 @@ def train_style(recipe: Recipe, splits: Splits, output: Path, options: RunOption
         sightings = Sightings.mixed(splits, schedule, recipe.seed)
     else:
         sightings = each_once([*splits.train, *splits.validation], schedule, recipe.weather, recipe.seed)
-    backbone = load_backbone(job.folder, sightings.all[0].speed, styled=False)
+    backbone = smolvlm_of(job.folder.manifest, sightings.all[0].speed)
     torch.manual_seed(recipe.seed)
     style = backbone.new_style()
     if recipe.train.joint and job.folder.has("style"):
-        job.folder.load_into(style, "style")
+        load_stage(job.folder, "style", style)
     elif start := schedule.start_from or recipe.start_from:
         carry_over(getattr(load_backbone(ModelFolder.find(start)), "style", None) or nn.Module(), style)
     store = SceneFeatures(job.folder, sightings.all)
@@ -194,7 +195,7 @@ def train_joint(recipe: Recipe, splits: Splits, output: Path, options: RunOption
         raise TrainingError(f"{output} is the model to start from, which must stay as it is. Use another --output.")
     job = Job("joint", recipe, output, options)
     start = ModelFolder.find(job.schedule.start_from)
-    earlier, backbone = load_backbone(start), load_backbone(job.folder, "balanced")
+    earlier, backbone = load_backbone(start), smolvlm_of(job.folder.manifest, "balanced")
     torch.manual_seed(recipe.seed)
     encoder, style = MatchedEncoder(build_restorer(recipe.restorer), backbone.new_source()), backbone.new_style()
     if earlier.encoder_id != backbone.encoder_id or start.manifest.restorer != recipe.restorer:
@@ -205,7 +206,7 @@ def train_joint(recipe: Recipe, splits: Splits, output: Path, options: RunOption
     def refit(weights: MatchedEncoder, name: StageName) -> MatchedEncoder:
         """Set `weights` to the start's, at this recipe's ranks. Returns them as they were stored."""
         stored = MatchedEncoder(weights.restorer, earlier.new_source())
-        start.load_into(stored, name)
+        load_stage(start, name, stored)
         carry_over(stored.source, weights.source, earlier.settings.strength)
         return stored
 
