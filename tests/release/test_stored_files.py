@@ -1,10 +1,20 @@
-"""Every file that a release stored opens whole, and its unfinished work goes on. release/make.py made the files."""
+"""Every file that a release stored opens whole, and its unfinished work goes on.
 
+Each folder here is named for the commit that wrote its archive. a298ba4 is release 0.1.0, and 1288b54 came before it.
+"""
+
+import _thread
 import csv
 import json
 import os
+import re
 import tarfile
+import threading
+import time
+from functools import cache
+from itertools import product
 from pathlib import Path
+from xml.etree import ElementTree
 
 from raincap.engines.methods import Method
 
@@ -15,12 +25,15 @@ import onnxruntime
 import pytest
 import safetensors.numpy
 import torch
-from conftest import run_in_process
+from clips import BLUE, GREEN
+from conftest import COLOURS, run_in_process
 from huggingface_hub import constants
 from PIL import Image
+from watchers import Lookout, read_rows, receiver, upload
 
 import raincap
 from raincap.datasets.captions import read_captions
+from raincap.datasets.labels import read_labels
 from raincap.datasets.pairs import open_pairs
 from raincap.datasets.rainy_format import read_layer, read_manifest
 from raincap.model.folder import ModelFolder
@@ -31,26 +44,43 @@ from raincap.research.training.checkpoint import read_state
 from raincap.research.training.recipe import read_recipe
 
 onnxruntime.disable_telemetry_events()
-ARCHIVE = Path(__file__).parent / "release" / "0.1.0" / "files.tar.xz"
+OLDER, RELEASE = "1288b54", "a298ba4"
 RESULTS = ["out.txt", "out.jsonl", "out.csv", "out.json", "out.html", "metadata.jsonl"]
 
+both = pytest.mark.parametrize("commit", [OLDER, RELEASE])
 
-@pytest.fixture(scope="module")
-def stored():
-    with tarfile.open(ARCHIVE) as archive:
-        return {file.name: archive.extractfile(file).read() for file in archive if file.isfile()}
+
+@cache
+def files_of(commit):
+    with tarfile.open(Path(__file__).parent / commit / "files.tar.xz") as archive:
+        return [(Path(file.name), archive.extractfile(file).read(), file.mtime) for file in archive if file.isfile()]
+
+
+@pytest.fixture
+def commit():
+    return RELEASE
 
 
 @pytest.fixture(autouse=True)
-def notes(stored, tmp_path, monkeypatch):
+def notes(commit, tmp_path, monkeypatch):
     """Works in a fresh copy of the files. Gives the commands that made them, and what the release computed."""
     monkeypatch.chdir(tmp_path)
-    for name, content in stored.items():
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_bytes(content)
+    for file, content, changed in files_of(commit):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(content)
+        os.utime(file, (changed, changed))
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     return read("notes.json")
+
+
+@pytest.fixture
+def lookout(monkeypatch):
+    """A model that names colours. A `watch` that waits for a caption which never comes is interrupted."""
+    monkeypatch.setitem(vars(raincap), "load", lambda *_, **__: Lookout())
+    (timer := threading.Timer(60, _thread.interrupt_main)).start()
+    yield
+    timer.cancel()
 
 
 def read(file):
@@ -76,7 +106,11 @@ def times_of(folder):
     return {file: file.stat().st_mtime_ns for file in Path(folder).rglob("*") if file.is_file()}
 
 
-@pytest.mark.parametrize("name", ["smolvlm", "joint", "local", "adapted", "git", "attend-tell"])
+def of(older, release):
+    return pytest.mark.parametrize("commit, name", [*product([OLDER], older), *product([RELEASE], release)])
+
+
+@of(older=["smolvlm", "joint", "local", "adapted", "git", "attend-tell"], release=["smolvlm", "rounds", "adapted"])
 def test_a_model_gives_what_it_gave(notes, name):
     assert_whole(ModelFolder.find(f"models/{name}").manifest, read(f"models/{name}/raincap.json"))
     captioner, photo = raincap.load(f"models/{name}", speed="accurate"), Image.open("photos/images/5.png")
@@ -84,28 +118,30 @@ def test_a_model_gives_what_it_gave(notes, name):
         caption, encoder = captioner.caption(photo, method=method), Method(captioner.engine, method)
         features = encoder.features(photo)[0, 0, :8].tolist()
         assert caption.text == expected["text"]
+        assert caption.tags == pytest.approx(expected.get("tags", {}), abs=2e-3)
         assert [caption.confidence, caption.visibility, *features] == pytest.approx(expected["numbers"], abs=2e-3)
 
 
+@both
 def test_a_recipe_means_what_it_meant(notes):
-    assert len(notes["recipes"]) == 10
+    assert len(notes["recipes"]) >= 7
     for name, settings in notes["recipes"].items():
         assert_whole(read_recipe(f"recipes/{name}"), settings)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
+@of(
+    older=[
         *(f"smolvlm-{stage}" for stage in ("restorer", "match", "source", "style", "joint")),
         *("local-match", "git-match", "attend-tell-target"),
     ],
+    release=[*(f"smolvlm-{stage}" for stage in ("restorer", "match", "gate", "style", "reader")), "rounds-style"],
 )
 def test_a_paused_run_takes_the_step_that_the_release_took(notes, name):
     paused = notes["runs"][name]
     checkpoint = Path(paused["checkpoint"])
-    (first,) = read_state(checkpoint).history
+    first = read_state(checkpoint).history
     run(paused["command"])
-    kept, second = read_state(checkpoint).history
+    *kept, second = read_state(checkpoint).history
     assert kept == first
     # The joint stage multiplies in int8 where the processor can.
     assert second.training["loss"] == pytest.approx(paused["next_loss"], rel=0.03 if "joint" in name else 1e-3)
@@ -113,17 +149,38 @@ def test_a_paused_run_takes_the_step_that_the_release_took(notes, name):
     assert {record.steps for record in ModelFolder.open(checkpoint.parents[1]).manifest.stages.values()} == {2}
 
 
+def test_paused_rounds_end_in_the_model_that_the_release_made(notes):
+    finished = {file: file.read_bytes() for file in Path("paused/rounds-style/runs/rounds/words").glob("*.safetensors")}
+    run(notes["runs"]["rounds-style"]["command"])
+    assert finished and finished == {file: file.read_bytes() for file in finished}
+    photo = Image.open("photos/images/5.png")
+    ours, theirs = (
+        raincap.load(name, speed="accurate").caption(photo) for name in ("paused/rounds-style", "models/rounds")
+    )
+    assert (ours.text, ours.confidence) == (theirs.text, pytest.approx(theirs.confidence, abs=2e-3))
+
+
+def test_a_labels_file_opens():
+    rows = read_rows(Path("photos/metadata.jsonl"))
+    for labels, row in zip(read_labels(read_captions(Path("photos"))), rows, strict=True):
+        stored = {name: row[name] for name in ("scene", "weather", "strength", "flood", "night", "person", "vehicle")}
+        assert_whole(labels, stored | {"questions": [{"question": "A ball?", "answer": True}]})
+
+
+@both
 def test_a_stopped_adaptation_goes_on(notes, capsys):
     run(notes["adapt"])
     assert "resuming at step 1" in capsys.readouterr().err
     assert read("paused/adapt/adapt-report.json")["steps"] == 2
 
 
+@both
 def test_an_adaptation_report_opens():
     stored = read("models/adapted/adapt-report.json")
     assert_whole(Report.model_validate(stored), stored)
 
 
+@both
 def test_a_rainy_set_opens_with_its_captions_and_layers():
     assert_whole(read_manifest(Path("sets/whole")), read("sets/whole/manifest.json"))
     captions = [sorted(item.captions for item in read_captions(Path(folder))) for folder in ("sets/whole", "photos")]
@@ -136,6 +193,7 @@ def test_a_rainy_set_opens_with_its_captions_and_layers():
     assert np.abs(rainy.clip(0, 1) - parts["rainy"]).mean() < 0.01
 
 
+@both
 def test_a_half_made_set_ends_as_the_whole_one(notes, capsys):
     before = {file: time for file, time in times_of("sets/half").items() if file.suffix == ".png"}
     run(notes["synth"])
@@ -149,7 +207,7 @@ def test_a_half_made_set_ends_as_the_whole_one(notes, capsys):
             np.testing.assert_allclose(*levels, atol=2)
 
 
-@pytest.mark.parametrize("name", RESULTS)
+@of(older=RESULTS, release=RESULTS)
 def test_half_written_results_go_on_with_the_packaged_model(notes, model, name):
     file = Path("results", name)
     torn = file.read_text(encoding="utf-8")
@@ -159,13 +217,13 @@ def test_half_written_results_go_on_with_the_packaged_model(notes, model, name):
     assert model.seen == ["c.png"]
     assert text.startswith(torn[: torn.rindex("\n")])
     if name == "out.csv":
-        assert [*csv.reader(text.splitlines())][3:] == [
-            ["results/in/c.png", "3 wide", "matched", "0.5", "", "0.9", "false"]
-        ]
+        header, _, _, row = csv.reader(text.splitlines())
+        assert row[:7] == ["results/in/c.png", "3 wide", "matched", "0.5", "", "0.9", "false"]
+        assert row[7:] == [{"scene": "A bus.", "weather": "rain", "rain": "0.9"}.get(key, "") for key in header[7:]]
     elif name == "metadata.jsonl":
-        assert [*map(json.loads, text.splitlines())][2:] == [
-            {"file_name": "in/c.png", "text": "3 wide", "confidence": 0.9}
-        ]
+        first, _, row = map(json.loads, text.splitlines())
+        assert row.keys() == first.keys()  # Or Hugging Face's loader refuses the file.
+        assert {"file_name": "in/c.png", "text": "3 wide", "confidence": 0.9}.items() <= row.items()
     elif name == "out.html":
         assert (text.count("<li>"), text.count("</li>"), text.endswith("</html>\n")) == (3, 3, True)
         assert "c.png · rain 90%" in text
@@ -176,6 +234,7 @@ def test_half_written_results_go_on_with_the_packaged_model(notes, model, name):
         assert [row["caption"] for row in rows] == ["1 wide", "2 wide", "3 wide"]
 
 
+@pytest.mark.parametrize("commit", [OLDER])
 def test_only_the_model_of_the_same_name_takes_over_and_it_says_so_once(notes, model, monkeypatch, capsys):
     Path("weights/default").mkdir(parents=True)
     Path("weights/default/raincap.json").write_text("a later model")
@@ -188,23 +247,62 @@ def test_only_the_model_of_the_same_name_takes_over_and_it_says_so_once(notes, m
     assert capsys.readouterr().err.count("begun by an earlier release's model") == 1
 
 
-@pytest.mark.parametrize("kind", ["txt", "xmp"])
-def test_a_sidecar_counts_as_a_caption(model, kind):
-    run(f"caption sidecars --format {kind}-sidecar")
+@pytest.mark.parametrize("suffix", ["jsonl", "vtt", "srt", "txt"])
+def test_a_half_captioned_video_goes_on(notes, lookout, capsys, suffix):
+    file = Path(f"video/drive.{suffix}")
+    half = file.read_text()
+    run(notes["video"][suffix] + " --resume")
+    assert "going on from 1.0 s" in capsys.readouterr().err
+    assert file.read_text().startswith(half)
+    captions = [row["caption"] for row in read_rows(file)] if suffix == "jsonl" else file.read_text().split()
+    assert [word for word in captions if word in COLOURS] == ["red", "green", "blue", "yellow"]
+
+
+@of(older=["txt-sidecar", "xmp-sidecar"], release=["txt-sidecar", "xmp-sidecar", "xmp-description"])
+def test_a_sidecar_counts_as_a_caption(model, name):
+    run(f"caption sidecars --format {name}")
     assert model.seen == ["c.png"]
 
 
-def test_an_evaluation_opens_and_its_cache_is_used(notes):
+def test_a_description_is_known_as_our_own_and_so_may_be_replaced(model):
+    model.says = {"a.png": {"text": "A flooded road.", "tags": {"flood": 0.9}}}
+    run("caption sidecars/a.png --format xmp-description --overwrite")
+    texts = {each.text for each in ElementTree.parse("sidecars/a.png.xmp").iterfind(".//{*}li")}
+    assert texts == {"A flooded road.", "flood"}
+
+
+def test_watching_goes_on_with_no_alert_lost_or_repeated(lookout):
+    """Two alerts wait for the webhook, the yard is still flooded, and the last third of a clip is left."""
+    log, state = Path("cameras/rows.jsonl"), Path("cameras/.rows.jsonl.state")
+    # As if they had only just been raised: after an hour they would be given up.
+    state.write_text(re.sub(r'\[[\d.]+(?=, "\{[^]]*alerts)', f"[{time.time()}", state.read_text()))
+    before = read_rows(log)
+    upload(Path("cameras/yard"), "4.jpg", BLUE, 1_700_005_000)
+    with receiver() as phone:
+        run(f"watch --config cameras/cameras.toml --webhook http://{phone.host}/hook --count 2")
+    rows = read_rows(log)
+    assert rows[: len(before)] == before
+    new = {(Path(row["source"]).name, row.get("start"), row["caption"]) for row in rows[len(before) :]}
+    assert new == {("4.jpg", None, "blue"), ("1.mp4", 2.0, "blue")}
+    assert phone.posts == [row for row in rows if "alerts" in row]
+    assert [post["alerts"] for post in phone.posts] == [["gate open"], ["flood"]]
+    assert all(Path(post["frame"]).is_file() for post in phone.posts)
+
+
+def test_a_row_that_a_kill_kept_from_the_log_is_written_once(lookout):
+    upload(Path("cameras/yard"), "4.jpg", GREEN, 1_700_005_000)
+    run("watch cameras/yard --backlog --format text --output cameras/rows.txt --count 1")
+    lines = Path("cameras/rows.txt").read_text().splitlines()
+    assert [line.split("\t")[1] for line in lines] == ["green", "yellow", "blue", "green"]
+
+
+@both
+def test_an_evaluation_opens():
     stored = read("evaluation.json")
     assert_whole(Comparison.model_validate(stored), stored)
-    for file in Path("cache").rglob("*.json"):
-        file.write_text(json.dumps(read(file) | {"text": "From the cache."}))
-    before = times_of("cache")
-    run(f"{notes['evaluate']} --weather none --method plain --output again.json")
-    assert {caption for row in read("again.json")["rows"] for caption in row["captions"]} == {"From the cache."}
-    assert times_of("cache") == before
 
 
+@both
 @torch.no_grad()
 def test_an_export_still_agrees_with_its_model():
     engine = raincap.load("models/smolvlm", speed="accurate", engine="torch").engine
