@@ -1,7 +1,7 @@
-"""Speed, memory and CIDEr of raincap, an earlier release and stock transformers on the same photos, on the CPU.
+"""Speed, memory and CIDEr of raincap and stock transformers on the same photos, on the CPU.
 
     python benchmarks/captioning.py captions_val.json --photos 16
-    python benchmarks/captioning.py FOLDER --weather none --speeds balanced --against none --release OLD/src
+    python benchmarks/captioning.py FOLDER --weather none --speeds balanced --against none
 
 Each contender runs in a process of its own, and its start is a second one: ONNX Runtime's graphs are prepared first.
 The photos get rain first, and are read from files. Stock transformers (float32) runs the pretrained backbone greedily,
@@ -61,7 +61,6 @@ def parse() -> argparse.Namespace:
     add("--speeds", type=some_of(*SPEEDS), default=SPEEDS, help=f"{','.join(SPEEDS)} or none (all)")
     add("--against", type=some_of(*RIVALS), default=RIVALS, help=f"{','.join(RIVALS)} or none (all)")
     add("--default-photos", type=count, default=1, help="photos for the stock default, which is slow (1)")
-    add("--release", type=Path, help="the `src` folder of an earlier release, to run at its defaults")
     add("--large", type=int, default=3, help="timings of a 24-megapixel JPEG and a small one; 0 skips them (3)")
     add("--large-speed", choices=SPEEDS, default="balanced", help="(balanced)")
     add("--many", type=counts, default=[], help="counts at which to read time and memory, such as 100,1000")
@@ -107,8 +106,6 @@ def prepare(options: argparse.Namespace, work: Path) -> tuple[Job, list[tuple[st
 def race(options: argparse.Namespace, job: Job) -> dict[str, Result]:
     """Each contender's result. The others are given as ratios to the first."""
     entries: dict[str, tuple[Any, ...]] = {}
-    if options.release:
-        entries["the earlier release"] = contenders.run_release, job, options.release
     if "one-tile" in options.against:
         entries["stock, one tile"] = contenders.run_stock, job, False
     if "default" in options.against:

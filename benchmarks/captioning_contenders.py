@@ -100,17 +100,6 @@ def run_once(job: Job, speed: str) -> None:
     raincap.load(job.model, device="cpu", speed=speed).caption(job.photos[0])
 
 
-def run_release(job: Job, source: Path, started: float) -> Result:
-    for name in [name for name in sys.modules if name.partition(".")[0] == "raincap"]:
-        del sys.modules[name]
-    sys.path.insert(0, str(source))
-    import raincap
-
-    if not Path(raincap.__file__).resolve().is_relative_to(source.resolve()):
-        raise FileNotFoundError(f"{source} has no raincap in it")
-    return run_raincap(job, {}, started)
-
-
 def run_raincap(job: Job, options: dict[str, str], started: float) -> Result:
     import raincap
 
@@ -126,7 +115,7 @@ def run_raincap(job: Job, options: dict[str, str], started: float) -> Result:
         stages[stage] += (time.perf_counter() - begun) / len(job.photos)
         return result
 
-    for name, stage in STAGES.items() if hasattr(captioner, "engine") else ():
+    for name, stage in STAGES.items():
         setattr(captioner.engine, name, partial(timing, stage, getattr(captioner.engine, name)))
     begun = time.perf_counter()
     captions = [caption.text for caption in captioner.caption(job.photos)]
