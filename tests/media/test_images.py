@@ -270,10 +270,10 @@ def test_the_pixel_limit_is_read_from_the_header():
 
 
 def test_the_host_program_is_left_as_it_was():
-    before = (list(warnings.filters), Image.MAX_IMAGE_PIXELS)
+    before = (list(warnings.filters), Image.MAX_IMAGE_PIXELS, 1 << 20)
     with ThreadPoolExecutor(4) as pool:
         assert len(list(pool.map(load_image, [encode(NOISE, "PNG")] * 40))) == 40
-    assert (warnings.filters, Image.MAX_IMAGE_PIXELS) == before
+    assert (warnings.filters, Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK) == before
 
 
 def test_the_result_shares_nothing_with_the_input():
@@ -329,7 +329,7 @@ def test_a_png_with_megabytes_of_packed_metadata(kind):
 
 
 def test_a_sound_file_over_a_limit_is_told_the_limit(monkeypatch):
-    monkeypatch.setattr("raincap.media.png.MAX_METADATA", 2_000_000)
+    monkeypatch.setattr("PIL.PngImagePlugin.MAX_TEXT_MEMORY", 2 << 20)
     jpeg, avif, heic = (encode(PHOTO, format) for format in ("JPEG", "AVIF", "HEIC"))
 
     def stating(data, width, height):
@@ -337,7 +337,7 @@ def test_a_sound_file_over_a_limit_is_told_the_limit(monkeypatch):
         return data[:at] + struct.pack(">II", width, height) + data[at + 8 :]
 
     for data, limit in [
-        (encode(PHOTO, "PNG", icc_profile=bytes(2_000_001)), "2 MB"),
+        (encode(PHOTO, "PNG", icc_profile=bytes(2_200_000)), "2 MB"),
         (jpeg.replace(struct.pack(">BHH", 8, 48, 64), struct.pack(">BHH", 8, 48, 65_535)), "65,500 pixels"),
         (stating(avif, 40_000, 48), "32,768 pixels"),
         (stating(avif, 20_000, 20_000), "120 megapixels"),

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import random
+import re
 import shutil
 import subprocess
 from html.parser import HTMLParser
@@ -14,7 +15,8 @@ import pytest
 from fake_model import listing
 from PIL import Image
 
-from raincap.media import xmp
+from raincap.media.descriptions import ALT_TEXT, set_alt_text
+from raincap.media.xmp import Xmp
 
 ODD = 'A "café" <b>&amp; ]]> </p><script>x</script> 雨 ☔.'
 BLANK = {"text": "Nothing can be made out in this image.", "confidence": 0.0, "blank": True}
@@ -37,6 +39,15 @@ def packet(attributes="", body=""):
 <x:xmpmeta xmlns:x="adobe:ns:meta/"><r:RDF xmlns:r="{RDF}">\r
 <r:Description r:about="uuid:1" xmlns:i="{IPTC}" i:Location="a > b&#xA;c" {attributes}>{body}</r:Description>
 </r:RDF></x:xmpmeta><?xpacket end='w'?>""".encode()
+
+
+def canonical(content):
+    return ElementTree.canonicalize(content, with_comments=True)
+
+
+def with_alt_text(content, text):
+    set_alt_text(sidecar := Xmp(content), text, overwrite=True)
+    return bytes(sidecar)
 
 
 def alt_texts(content):
@@ -109,15 +120,18 @@ def test_exiftool_reads_the_alt_text_and_all_that_was_there(run, model):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_xmp_gains_any_text_and_loses_no_byte(seed):
+def test_xmp_gains_any_text_and_loses_nothing(seed):
     first, second = ("".join(random.Random(seed + n).choices("a雨☔<>&\"' ]%\\;", k=30)) for n in (0, 9))
-    old = packet()
-    new = xmp.with_alt_text(old, first, overwrite=False)
-    place = old.rindex(b"</r:RDF>")
-    assert new.startswith(old[:place])
-    assert new.endswith(old[place:])
-    assert (alt_texts(new), new.count(b'about="uuid:1"')) == ([("x-default", first)], 2)
-    assert alt_texts(xmp.with_alt_text(new, second, overwrite=True)) == [("x-default", second)]
+    new = with_alt_text(packet(), first)
+    rest = re.sub(rb"<(\w+):AltTextAccessibility.*</\1:AltTextAccessibility>", b"", new)
+    assert canonical(rest) == canonical(packet())
+    assert alt_texts(new) == [("x-default", first)]
+    assert alt_texts(with_alt_text(new, second)) == [("x-default", second)]
+
+
+def test_a_raw_developer_s_long_mask_is_kept():
+    mask = "0a" * 6_000_000
+    assert mask.encode() in with_alt_text(packet(f'i:Mask="{mask}"'), "New")
 
 
 @pytest.mark.parametrize(
@@ -139,9 +153,9 @@ def test_xmp_gains_any_text_and_loses_no_byte(seed):
     ],
 )
 def test_each_spelling_of_xmp_ends_with_one_alt_text(old, captioned):
-    new = xmp.with_alt_text(old, "New", overwrite=True)
-    assert (xmp.has_alt_text(old), alt_texts(new), b"Old" in new) == (captioned, [("x-default", "New")], False)
-    assert (b"a > b&#xA;c" in new) == (b"Location" in old)
+    new = with_alt_text(old, "New")
+    assert (bool(Xmp(old).texts(ALT_TEXT)), alt_texts(new), b"Old" in new) == (captioned, [("x-default", "New")], False)
+    assert (b"a &gt; b&#10;c" in new) == (b"Location" in old)
 
 
 @pytest.mark.parametrize(
@@ -149,9 +163,9 @@ def test_each_spelling_of_xmp_ends_with_one_alt_text(old, captioned):
     [
         (packet()[:-60], "not well-formed"),
         (b"<notes/>", "not XMP"),
-        pytest.param(packet(body="<a>" * 2000 + "</a>" * 2000), "nested deeper", id="deep"),
+        pytest.param(packet(body="<a>" * 3000 + "</a>" * 3000), "Excessive depth", id="deep"),
         (b'<!DOCTYPE a [<!ENTITY b "c">]><a>&b;</a>', "DOCTYPE"),
-        (packet().decode("utf-8-sig").encode("utf-16"), "not in UTF-8"),
+        (b'<!DOCTYPE a [<!ENTITY b SYSTEM "in/a.png">]><a>&b;</a>', "DOCTYPE"),
     ],
 )
 def test_a_sidecar_that_cannot_be_edited_costs_only_itself(run, content, cause):

@@ -75,14 +75,15 @@ def test_a_sidecar_does_not_hide_what_a_person_wrote_into_the_photo(run, model):
         ["-EXIF:ImageDescription=Café", "-IPTC:Keywords=bus"],
         ["-IPTC:Caption-Abstract=Café"],
         ["-EXIF:ImageDescription=OLYMPUS DIGITAL CAMERA   "],
+        ["-IPTC:CodedCharacterSet=UTF8", "-IPTC:Caption-Abstract=雨"],
     ]
     for number, each in enumerate(fields):
         Image.new("RGB", (4, 4)).save(f"in/{number}.jpg")
         write(*each, f"in/{number}.jpg")
         model.says[f"{number}.jpg"] = {"tags": {"fog": 1}}
     assert run(DESCRIBE)[0] == 0
-    expected = [("Mine", "bus;fog"), ("Café", "bus;fog"), ("Café", "fog"), ("4 wide", "fog")]
-    assert words(*(f"in/{n}.jpg.xmp" for n in range(4))) == [(text, *[keywords] * 3) for text, keywords in expected]
+    expected = [("Mine", "bus;fog"), ("Café", "bus;fog"), ("Café", "fog"), ("4 wide", "fog"), ("雨", "fog")]
+    assert words(*(f"in/{n}.jpg.xmp" for n in range(5))) == [(text, *[keywords] * 3) for text, keywords in expected]
 
 
 def test_a_read_only_folder_costs_only_its_photos_and_no_model(run, model, monkeypatch):

@@ -1,7 +1,6 @@
 """Saving an edited photo with the original's EXIF, XMP and colour profile."""
 
 import io
-import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,9 +54,8 @@ class Original:
             raise ImageError(f"{self.path}: is longer than the limit of {longest:,} pixels for {format}")
         metadata = self.metadata.for_copy(edited.size, location=location)
         lost = [f"its {part} is damaged" for part in metadata.damaged]
-        blocks = {"exif": metadata.exif, "xmp": metadata.xmp, "icc_profile": self.profile}
+        blocks = {"exif": metadata.exif, "xmp": bytes(metadata.xmp or b""), "icc_profile": self.profile}
         if format == "JPEG":
-            blocks["xmp"] = re.sub(rb"(?<=>)\s+(?=<\?xpacket end)", b"\n", metadata.xmp)  # Padding.
             for name in ("exif", "xmp"):
                 if len(blocks[name] or b"") > _JPEG_SEGMENT:
                     lost.append(f"its {name.upper()} is over JPEG's limit of 64 kB")

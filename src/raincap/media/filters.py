@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 Map = NDArray[np.float32]
 
@@ -16,20 +17,13 @@ _SUMMABLE = range(1, 258)  # So many bytes add up to no more than 16 bits hold.
 
 def enlarge(plane: Map, size: tuple[int, int]) -> Map:
     """A plane [H, W] at a larger (width, height), by bilinear interpolation."""
-    for count in size:
-        old = plane.T.copy()
-        centres = _centres(len(old), count).clip(0)
-        rows = centres[:, 0].astype(int)
-        plane = np.diff(old, axis=0, append=old[-1:])[rows]
-        plane *= (centres % 1).astype(np.float32)  # In place, since a photo may be very large.
-        plane += old[rows]
-    return plane
+    return np.array(Image.fromarray(plane).resize(size, Image.Resampling.BILINEAR))
 
 
 def bicubic(plane: Map, size: tuple[int, int]) -> Map:
     """A plane [H, W] at another (width, height), as PyTorch's bicubic interpolation gives it. Pillow's differs."""
     for count in reversed(size):
-        centres = _centres(len(plane), count)
+        centres = (np.arange(count)[:, None] + 0.5) * len(plane) / count - 0.5  # of the new rows, among the old
         rows = np.floor(centres).astype(int) + np.arange(-1, 3)
         gap = np.abs(rows - centres).astype(np.float32)
         weights = np.where(gap <= 1, (1.25 * gap - 2.25) * gap**2 + 1, -0.75 * (gap - 1) * (gap - 2) ** 2)
@@ -72,11 +66,6 @@ def dilate(image: Map, side: int) -> Map:
             np.maximum(highest[:-step], image[step:], out=highest[:-step])
         image = highest.swapaxes(0, 1)
     return image
-
-
-def _centres(old: int, new: int) -> NDArray[np.float64]:
-    """[new, 1]: where the middle of each new row is among the old ones."""
-    return (np.arange(new, dtype=np.float64)[:, None] + 0.5) * old / new - 0.5
 
 
 @cache

@@ -12,10 +12,10 @@ from typing import IO, Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 
 from raincap.errors import ImageError, RaincapError, import_extra, is_out_of_memory
-from raincap.media import jpeg, png
+from raincap.media import jpeg
 from raincap.media.file_types import HEADER_BYTES, PILLOW_FORMATS, RAW_SUFFIXES, identify
 from raincap.media.paths import on_disk
 from raincap.system.storage import atomic_path
@@ -60,7 +60,7 @@ def load_image(source: ImageSource, *, at_least: int | None = None) -> Image.Ima
 def open_image(source: ImageSource, *, at_least: int | None = None) -> Iterator[Image.Image]:
     """Yield the image as it is stored, with its metadata. Whatever goes wrong in the block is its ImageError."""
     try:
-        with _quiet_pillow(), ExitStack() as files:
+        with _pillow_settings(), ExitStack() as files:
             yield _open(source, at_least, files)
     except Exception as error:  # Decoders meet damaged data with almost every exception type.
         raise ImageError(f"{describe(source)}: {_cause(error, describe(source))}") from error
@@ -69,7 +69,7 @@ def open_image(source: ImageSource, *, at_least: int | None = None) -> Iterator[
 def count_pixels(path: Path) -> int | None:
     """From the header alone. None if that takes more than a look."""
     try:
-        with _quiet_pillow(), _open_path(path) as file:
+        with _pillow_settings(), _open_path(path) as file:
             width, height = Image.open(file, formats=PILLOW_FORMATS).size
     except Image.DecompressionBombError:
         return MAX_PIXELS + 1
@@ -91,7 +91,7 @@ def from_float(array: NDArray[Any]) -> Image.Image:
 
 
 def save_png(image: Image.Image, path: Path) -> None:
-    with atomic_path(Path(path)) as partial:
+    with atomic_path(path) as partial:
         image.save(partial, format="PNG", compress_level=1)
 
 
@@ -108,6 +108,8 @@ def _cause(error: Exception, name: str) -> str:
         return _too_large(min(MAX_PIXELS, 2 * (Image.MAX_IMAGE_PIXELS or MAX_PIXELS)))
     if "security limit" in str(error).lower():  # libheif's
         return f"larger than a limit of the HEIC decoder ({str(error).strip()})"
+    if "MAX_TEXT_" in str(error):  # Pillow's, for a PNG
+        return f"its metadata is larger than the limit of {PngImagePlugin.MAX_TEXT_MEMORY >> 20} MB"
     if is_out_of_memory(error):
         return "not enough memory to decode it"
     if system := getattr(error, "strerror", None):
@@ -158,10 +160,6 @@ def _decode(file: IO[bytes], at_least: int | None) -> Image.Image:
         # Not through register_heif_opener(), which would change Pillow for the whole program.
         heic: Image.Image = import_extra("pillow_heif", "heic", "Reading HEIC").HeifImageFile(file)
         return heic
-    info: dict[str, bytes | str] = {}
-    if kind == "PNG":
-        pixels, info = png.split_metadata(file.read())
-        file = io.BytesIO(pixels)
     try:
         image = Image.open(file, formats=PILLOW_FORMATS)
     except UnidentifiedImageError as error:
@@ -169,7 +167,6 @@ def _decode(file: IO[bytes], at_least: int | None) -> Image.Image:
             raise ImageError(f"damaged, cut off or an unsupported kind of {kind}") from error
         raise ImageError(f"not an image in a supported format ({', '.join(PILLOW_FORMATS)}, HEIC)") from error
     _check_size(*image.size, kind)
-    image.info.update(info.items())
     return _open_jpeg(file, image.width * image.height, at_least) if kind == "JPEG" else image
 
 
@@ -322,27 +319,29 @@ def _to_bytes(array: NDArray[Any], white: int) -> NDArray[np.uint8]:
     return np.rint(scaled, out=scaled).astype(np.uint8)
 
 
-_quiet_lock = threading.Lock()
-_quiet_scope = ExitStack()
-_quiet_readers = 0
+_scope_lock = threading.Lock()
+_scope = ExitStack()
+_readers = 0
 
 
 @contextmanager
-def _quiet_pillow() -> Iterator[None]:
-    """Hide Pillow's warnings on size and metadata, which this module handles itself.
+def _pillow_settings() -> Iterator[None]:
+    """Hide Pillow's warnings on size and metadata, and let one text of a PNG be as long as all of them may be.
 
-    Warning filters belong to the process, so threads share one scope and the last one out ends it.
+    Both settings belong to the process, so threads share one scope and the last one out ends it.
     """
-    global _quiet_readers
-    with _quiet_lock:
-        if _quiet_readers == 0:
-            _quiet_scope.enter_context(warnings.catch_warnings())
+    global _readers
+    with _scope_lock:
+        if _readers == 0:
+            _scope.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", module=r"PIL\.")
-        _quiet_readers += 1
+            _scope.callback(setattr, PngImagePlugin, "MAX_TEXT_CHUNK", PngImagePlugin.MAX_TEXT_CHUNK)
+            PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # An editor's history can pass 1 MB.
+        _readers += 1
     try:
         yield
     finally:
-        with _quiet_lock:
-            _quiet_readers -= 1
-            if _quiet_readers == 0:
-                _quiet_scope.close()
+        with _scope_lock:
+            _readers -= 1
+            if _readers == 0:
+                _scope.close()

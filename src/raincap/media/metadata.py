@@ -11,23 +11,24 @@ from typing import Any
 from PIL import Image, IptcImagePlugin
 from PIL.ExifTags import IFD, Base
 
-from raincap.media import xmp
 from raincap.media.images import open_image
+from raincap.media.xmp import Xmp
 
 EXIF_HEADER = b"Exif\0\0"
 
-_IPTC_CAPTION, _IPTC_KEYWORDS = (2, 120), (2, 25)
+_IPTC_CAPTION, _IPTC_KEYWORDS, _IPTC_ENCODING = (2, 120), (2, 25), (1, 90)
+_IPTC_UTF_8 = b"\x1b%G"
 # How a TIFF lays out its pixels, and the blocks of other metadata that it holds.
 _LAYOUT = {*range(254, 267), 273, *range(277, 282), 284, *range(317, 348), *range(512, 531), 532}
 _BLOCKS = {Base.XMLPacket, Base.IPTCNAA, Base.ImageResources, Base.InterColorProfile, 37724}  # Photoshop's layers
 # XMP about the stored pixels, or about a video, depth map or gain map that followed them in the file.
 _STALE = re.compile(
-    r"\S+ (Orientation|Image(Width|Length)|Pixel[XY]Dimension|Thumbnails|HasExtendedXMP|M(otionPhoto|icroVideo)\w*)"
-    r"|\S+/(hdr-gain-map/1\.0|photos/1\.0/(container|depthmap|image))/ \w+"
+    r".+}(Orientation|Image(Width|Length)|Pixel[XY]Dimension|Thumbnails|HasExtendedXMP|M(otionPhoto|icroVideo)\w*)"
+    r"|.+/(hdr-gain-map/1\.0|photos/1\.0/(container|depthmap|image))/}\w+"
 )
-_REGIONS = re.compile(r"\S+ (Regions|RegionInfo|ImageRegion)")
+_REGIONS = re.compile(r".+}(Regions|RegionInfo|ImageRegion)")
 _LOCATION = re.compile(
-    r"\S+ (GPS\w*|\w*(Latitude|Longt?itude|Altitude)|(Sub)?Location\w*|City|(Province)?State|Country\w*|WorldRegion)",
+    r".+}(GPS\w*|\w*(Latitude|Longt?itude|Altitude)|(Sub)?Location\w*|City|(Province)?State|Country\w*|WorldRegion)",
     re.IGNORECASE,
 )
 
@@ -37,7 +38,7 @@ class Metadata:
     """A damaged part is left empty, and named in `damaged`."""
 
     exif: bytes = b""
-    xmp: bytes = b""
+    xmp: Xmp = field(default_factory=Xmp)
     turned: bool = False  # The stored pixels are not upright.
     descriptions: list[str] = field(default_factory=list)  # from outside the XMP, as are the keywords
     keywords: list[str] = field(default_factory=list)
@@ -52,15 +53,18 @@ class Metadata:
         with found._reading("EXIF"):
             exif = image.getexif()
             found.turned = (image.info.get("original_orientation") or exif.get(Base.Orientation, 1)) != 1
-            found.descriptions += _texts(exif.get(Base.ImageDescription))
+            found.descriptions += _texts(_as_stored(exif.get(Base.ImageDescription)))
             found.exif = image.info.get("exif") or _rebuilt(exif)
         with found._reading("XMP"):
-            packet = image.info.get("xmp") or b""
-            found.xmp = xmp.checked(packet.encode() if isinstance(packet, str) else packet)
+            packet = image.info.get("xmp") or image.info.get("XML:com.adobe.xmp", b"")
+            found.xmp = Xmp(_as_stored(packet))
         with found._reading("IPTC"):
             iptc = IptcImagePlugin.getiptcinfo(image) or {}  # type: ignore[arg-type]
-            found.descriptions += _texts(iptc.get(_IPTC_CAPTION)) + _texts(image.info.get("Description"))
-            found.keywords = _texts(iptc.get(_IPTC_KEYWORDS))
+            encoding = "utf-8" if iptc.get(_IPTC_ENCODING) == _IPTC_UTF_8 else "cp1252"
+            found.descriptions += _texts(iptc.get(_IPTC_CAPTION), encoding)
+            found.keywords = _texts(iptc.get(_IPTC_KEYWORDS), encoding)
+        if description := image.info.get("Description"):  # a PNG's
+            found.descriptions.append(description.strip())
         return found
 
     @classmethod
@@ -76,7 +80,7 @@ class Metadata:
             exif = self.exif if location else _rebuilt(parse_exif(self.exif), location=False)
             copy.exif = exif and EXIF_HEADER + _upright(exif.removeprefix(EXIF_HEADER), size)
         unwanted = [_STALE, *[_REGIONS] * self.turned, *[_LOCATION] * (not location)]
-        copy.xmp = self.xmp and xmp.without(self.xmp, lambda name: any(each.fullmatch(name) for each in unwanted))
+        copy.xmp = self.xmp.without(lambda name: any(each.fullmatch(name) for each in unwanted))
         return copy
 
     @contextmanager
@@ -98,11 +102,9 @@ def writable(exif: Image.Exif, *, location: bool = True) -> Image.Exif:
     dropped = {*_LAYOUT, *_BLOCKS, Base.MakerNote, IFD.Interop, *([] if location else [IFD.GPSInfo])}
 
     def kept(tags: Any) -> dict[int, Any]:
-        # Pillow reads text as Latin-1, and would write "?" for all that is not ASCII.
+        # Pillow would write "?" for each letter of a text that is not ASCII.
         return {
-            tag: value.encode("latin-1") if isinstance(value, str) and not value.isascii() else value
-            for tag, value in tags.items()
-            if tag not in dropped
+            tag: each if str(each).isascii() else _as_stored(each) for tag, each in tags.items() if tag not in dropped
         }
 
     new = Image.Exif()
@@ -141,13 +143,11 @@ def _upright(block: bytes, size: tuple[int, int]) -> bytes:
     return bytes(data)
 
 
-def _texts(values: object) -> list[str]:
-    """EXIF and IPTC text is UTF-8 from today's programs, and Latin-1 from older ones."""
-    texts = []
-    for value in values if isinstance(values, list) else [values] if values else []:
-        try:
-            text = (value if isinstance(value, bytes) else str(value).encode("latin-1")).decode()
-        except UnicodeError:
-            text = value.decode("latin-1") if isinstance(value, bytes) else str(value)
-        texts.append(text.strip("\0 "))
-    return texts
+def _as_stored(value: Any) -> Any:
+    """Pillow reads text as Latin-1, whatever it is. This gives its bytes back."""
+    return value.encode("latin-1") if isinstance(value, str) else value
+
+
+def _texts(stored: Any, encoding: str = "utf-8") -> list[str]:
+    values = stored if isinstance(stored, list) else [stored] if stored else []
+    return [str(value, encoding, "replace").strip("\0 ") for value in values]

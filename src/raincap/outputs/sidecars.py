@@ -8,10 +8,11 @@ from pathlib import Path
 
 from raincap.errors import DataError, ImageError, report
 from raincap.facts import THRESHOLD
-from raincap.media import descriptions, xmp
+from raincap.media import descriptions
 from raincap.media.file_types import HEADER_BYTES, identify
 from raincap.media.metadata import Metadata
 from raincap.media.paths import sidecar_names
+from raincap.media.xmp import Xmp
 from raincap.model.result import Caption
 from raincap.outputs.rows import Options, SidecarName, doubt_about
 from raincap.outputs.writers import TextWriter
@@ -97,10 +98,12 @@ class AltTextWriter(SidecarWriter):
     suffix = ".xmp"
 
     def _with_caption(self, old: bytes, photo: Path, caption: Caption) -> bytes:
-        return xmp.with_alt_text(old, caption.text, overwrite=self.options.overwrite)
+        sidecar = Xmp(old)
+        descriptions.set_alt_text(sidecar, caption.text, overwrite=self.options.overwrite)
+        return bytes(sidecar)
 
     def _has_caption(self, old: bytes) -> bool:
-        return xmp.has_alt_text(old)
+        return bool(Xmp(old).texts(descriptions.ALT_TEXT))
 
 
 class DescriptionWriter(SidecarWriter):
@@ -112,10 +115,12 @@ class DescriptionWriter(SidecarWriter):
         embedded = Metadata.read(photo)
         keywords = [tag for tag, chance in caption.tags.items() if chance >= THRESHOLD]
         # digiKam reads a sidecar instead of the photo's own XMP, so a new one starts from that.
-        return descriptions.described(old or embedded.xmp, caption.text, keywords, embedded)
+        sidecar = Xmp(old or bytes(embedded.xmp))
+        descriptions.describe(sidecar, caption.text, keywords, embedded)
+        return bytes(sidecar)
 
     def _has_caption(self, old: bytes) -> bool:
-        return descriptions.is_described(old)
+        return bool(Xmp(old).texts(descriptions.OUR_CAPTION))
 
 
 def _read(sidecar: Path) -> bytes | None:
