@@ -8,11 +8,11 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from writing import open_writer
 
 from raincap.cli import main
 from raincap.errors import ImageError
 from raincap.model.result import Caption
-from raincap.outputs.destinations import open_writer
 
 NAMES = [f"{folder}/{n}.jpg" for folder in ("rain", "fog") for n in range(6)]
 CAPTIONS = {name: f"A w{n} x{n} y{n}, z{n}." for n, name in enumerate(NAMES)}

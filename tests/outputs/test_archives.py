@@ -9,10 +9,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from clips import scene, write_clip
 from fake_model import listing
 from PIL import Image
 
+from raincap.model.result import Caption
 from raincap.system.storage import Journal
+from raincap.video import TimedCaption
 
 FILES = ["out.txt", "out.jsonl", "out.csv", "out.json", "out.html"]
 
@@ -24,6 +27,7 @@ def start(command, setup):
     script = f"""
 import resource, sys
 sys.path.insert(0, {str(Path(__file__).parents[1])!r})
+from clips import scene, write_clip
 from fake_model import FakeModel, main, raincap
 model = FakeModel()
 raincap.load = model.load
@@ -150,6 +154,28 @@ def test_other_settings_are_refused_by_name(run, option):
     status, _, err = run(f"caption in --output whole/out.jsonl --resume {option}")
     assert (status, Path("whole/out.jsonl").read_bytes()) == (2, whole)
     assert f"was made with {option.split()[0][2:]}" in err
+
+
+@pytest.mark.parametrize("source", ["in", "clip.mp4"])
+def test_a_model_goes_on_with_the_results_of_an_earlier_one_of_its_name(run, monkeypatch, source):
+    write_clip(Path("clip.mp4"), [scene(0)] * 3)
+    monkeypatch.setattr(
+        "raincap.cli.video.caption_video", lambda *_, **__: iter([TimedCaption(0, 1, Caption("A.", ""))])
+    )
+    monkeypatch.setattr("raincap.outputs.caption_job.PACKAGED", Path("weights"))
+    command = f"caption {source} --output out.jsonl --resume"
+    for name in ("default", "large"):
+        Path("weights", name).mkdir(parents=True)
+        Path("weights", name, "raincap.json").write_text(name)
+    assert run(command)[0] == 0
+    Path("weights/default/raincap.json").write_text("a later one")
+    others = ("--model large", "--model weights/default", "--method plain")
+    assert [run(f"{command} {other}")[0] for other in others] == [2, 2, 2]
+    runs = [run(command), run(command)]
+    assert [(status, "begun by an earlier 'default' model" in err) for status, _, err in runs] == [
+        (0, True),
+        (0, False),
+    ]
 
 
 def test_a_model_trained_again_is_another_model(run):

@@ -8,10 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from writing import open_writer
 
 from raincap.errors import ImageError
 from raincap.model.result import Caption
-from raincap.outputs.destinations import open_writer
 
 
 def said(text, visibility=0.12345, confidence=0.87654, blank=False):
@@ -66,6 +66,7 @@ def test_doubts_are_in_the_row_or_else_on_standard_error(capsys):
 
 def test_jsonl():
     seen = {"method": "matched", "blank": False, "weather": None, "tags": {}, "probability": None}
+    seen |= {"objects": [], "guess": None, "count": None}
     assert [json.loads(line) for line in written("jsonl", MIXED).splitlines()] == [
         {"path": "a.jpg", "caption": "A bus.", "scene": "A bus.", "visibility": 0.123, "confidence": 0.877} | seen,
         {"path": "bad.jpg", "error": "bad.jpg: empty"},

@@ -244,7 +244,7 @@ def test_only_the_model_of_the_same_name_takes_over_and_it_says_so_once(notes, m
         assert run_in_process(*f"{command} {other}".split()) == 2
     run(command)
     run(command)
-    assert capsys.readouterr().err.count("begun by an earlier release's model") == 1
+    assert capsys.readouterr().err.count("begun by an earlier 'default' model") == 1
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "vtt", "srt", "txt"])

@@ -14,9 +14,9 @@ from axe_playwright_python.sync_playwright import Axe
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 from serving import BLANK, CRASH, MARKUP, STORM, FakeCaptioner, photo, serving, until
+from writing import open_writer
 
 from raincap.errors import ImageError
-from raincap.outputs.destinations import open_writer
 
 CHROMIUM = shutil.which("chromium")
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on the PATH")

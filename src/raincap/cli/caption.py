@@ -166,7 +166,7 @@ def _caption_photos(
     if options.file and not is_stream(options.file):
         common.check_outputs([options.file], photos, overwrite=True)
     show = options.file is not None or not sys.stdout.isatty()  # Rows on a terminal show the progress themselves.
-    with open_destination(format, photos, options, job.settings(), job.predecessors) as destination:
+    with open_destination(format, photos, options, job.settings()) as destination:
         if destination.done:
             report(f"{len(destination.done)} of {len(photos)} photos are already done")
         pending, written = list(destination.pending), 0

@@ -15,11 +15,6 @@ from raincap.model.sentences import Request
 if TYPE_CHECKING:  # `--help` need not load an engine.
     from raincap.captioner import Captioner
 
-# How earlier releases' logs know the model of this name.
-_RELEASED = {
-    "default": ("5d85650a4146", "6a5bef1a469e", "d1b1a9a8d9f1", "5bc3a67376d4", "2201c0ed9d49", "841b534f4b86")
-}
-
 
 @dataclass(frozen=True)
 class CaptionJob:
@@ -39,16 +34,12 @@ class CaptionJob:
     def is_packaged(self) -> bool:
         return any(manifest.parent.name == self.model for manifest in PACKAGED.glob(f"*/{MANIFEST}"))
 
-    @property
-    def predecessors(self) -> tuple[str, ...]:
-        """The models that had this one's name. It goes on with their results, so that an upgrade loses no work."""
-        return _RELEASED.get(self.model, ())
-
     def settings(self) -> dict[str, object]:
         """What all the rows of one file must share. A model is known by its manifest, wherever it is kept."""
         manifest = (PACKAGED / self.model if self.is_packaged else Path(self.model)) / MANIFEST
         model = hashlib.sha256(manifest.read_bytes()).hexdigest()[:12] if manifest.is_file() else self.model
-        return {"model": model, **{name: getattr(self, name) for name in ("method", "speed", "prompt", "detail")}}
+        asked = {name: getattr(self, name) for name in ("method", "speed", "prompt", "detail")}
+        return {"model": model, "model_name": self.model if self.is_packaged else None, **asked}
 
     def load(self) -> "Captioner":
         return raincap.load(self.model, device=self.device, speed=self.speed, engine=self.engine)

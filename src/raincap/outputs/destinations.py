@@ -13,7 +13,7 @@ from typing import BinaryIO, NamedTuple, TextIO
 from raincap.errors import ImageError, RaincapError, UsageError, report
 from raincap.media.paths import composed, place_of
 from raincap.model.result import Caption
-from raincap.outputs.formats import OutputFormat, choose_format
+from raincap.outputs.formats import OutputFormat
 from raincap.outputs.rows import Options, Span, Writer, rounded
 from raincap.system.storage import Journal, atomic_path, beside, locked, naming, write_all, write_atomically
 
@@ -21,6 +21,8 @@ FORMAT_VERSION = 1  # of the journal beside a results file
 
 _START_AFRESH = "pass --overwrite instead of --resume, or choose another --output"
 _OPENING = 8  # bytes
+# The journals of version 0.1.0 hold no model's name, only the digest of its manifest. This never grows.
+_UNNAMED = {"5d85650a4146": "default", "78ebe9d60526": "default"}
 
 
 class Destination(ABC):
@@ -105,17 +107,12 @@ class _Entry(NamedTuple):
 class ResultsFile(Destination):
     """Use it under `locked`. It writes nothing until the first row, and is well formed after each.
 
-    A hidden journal tells how much of it is whole. It is resumed only with the same `settings`, but that its model
-    may be one of `predecessors`.
+    A hidden journal tells how much of it is whole. It is resumed only with the same `settings`, but that a model
+    goes on with the results of an earlier one of the same name.
     """
 
     def __init__(
-        self,
-        format: OutputFormat,
-        inputs: Sequence[Path],
-        options: Options,
-        settings: Mapping[str, object],
-        predecessors: Sequence[str],
+        self, format: OutputFormat, inputs: Sequence[Path], options: Options, settings: Mapping[str, object]
     ) -> None:
         assert options.file
         self._name, self._path, kind = options.file, options.file.resolve(), format.writer_class()
@@ -125,7 +122,7 @@ class ResultsFile(Destination):
             layout = "text of one video" if options.video else "text for one photo"
         self._settings = {"format": layout, **settings}
         resuming = options.resume and self._path.exists() and self._path.stat().st_size
-        self._entries = self._whole(self._announced(predecessors)) if resuming else []
+        self._entries = self._whole(self._announced()) if resuming else []
 
         find = _input_finder(inputs)
         found = {entry: find(entry.path, entry.place) for entry in self._entries[1:]}
@@ -163,7 +160,7 @@ class ResultsFile(Destination):
             while self._waiting:
                 self._append(self._file, *self._waiting.pop(0))
 
-    def _announced(self, predecessors: Sequence[str]) -> list[_Entry]:
+    def _announced(self) -> list[_Entry]:
         """The journal's entries. Refuses a file that was not made here with these settings."""
         journal = self._journal.path
         try:
@@ -179,12 +176,13 @@ class ResultsFile(Destination):
             )
         pairs = {name: (json.dumps(before.get(name)), json.dumps(now)) for name, now in self._settings.items()}
         changes = {name: f"{name} {was} (now {now})" for name, (was, now) in pairs.items() if was != now}
-        upgraded = before.get("model") in predecessors and bool(changes.pop("model", ""))
+        changes.pop("model_name", None)  # A copy of a model is the same model.
+        model = before.get("model_name", _UNNAMED.get(str(before.get("model"))))
+        upgraded = model and model == self._settings.get("model_name") and changes.pop("model", None)
         if changes:
             raise UsageError(f"{self._name} was made with {', '.join(changes.values())}; {_START_AFRESH}")
         if upgraded:
-            kept = "its rows are kept, and today's model adds the rest"
-            report(f"{self._name} was begun by an earlier release's model; {kept}")
+            report(f"{self._name} was begun by an earlier '{model}' model; its rows stay, and today's adds the rest")
         return entries
 
     def _whole(self, announced: Iterable[_Entry]) -> list[_Entry]:
@@ -260,11 +258,7 @@ class ResultsFile(Destination):
 
 @contextmanager
 def open_destination(
-    format: OutputFormat,
-    inputs: Sequence[Path],
-    options: Options,
-    settings: Mapping[str, object],
-    predecessors: Sequence[str] = (),
+    format: OutputFormat, inputs: Sequence[Path], options: Options, settings: Mapping[str, object]
 ) -> Iterator[Destination]:
     """`options.file`, or standard output if there is none. It is finished however the block ends."""
     file = options.file
@@ -272,7 +266,7 @@ def open_destination(
         if file and not is_stream(file):
             stack.enter_context(locked(file))
             check_free(file, may_exist=options.overwrite or options.resume)
-            destination: Destination = ResultsFile(format, inputs, options, settings, predecessors)
+            destination: Destination = ResultsFile(format, inputs, options, settings)
         elif options.resume and not format.sidecar:
             raise UsageError("--resume needs --output FILE")
         else:
@@ -281,11 +275,6 @@ def open_destination(
             destination = Stream(format.writer_class()(inputs, options), stream)
         stack.callback(destination.finish)
         yield destination
-
-
-def open_writer(format: str, stream: TextIO, paths: Sequence[Path]) -> Stream:
-    """For the results of these photos."""
-    return Stream(choose_format(format).writer_class()(paths, Options()), stream)
 
 
 def check_free(file: Path, *, may_exist: bool) -> None:
