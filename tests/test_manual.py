@@ -193,7 +193,7 @@ def test_the_alt_text_writer_s_walk_through(model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("photos").mkdir()
     draw_scene(0)[0].save("photos/storm.jpg")
-    follow(steps_of(ROOT / "docs/alt-text.md"))
+    follow(steps_of(ROOT / "docs/photos.md"))
     for file in ("gallery.html", "captions.csv", "photos/storm.xmp", "photos/storm.jpg.xmp", "photos/storm.txt"):
         assert "64 wide" in Path(file).read_text(encoding="utf-8"), file
     with Image.open("restored/storm.jpg") as restored:
