@@ -8,7 +8,8 @@ import pytest
 import torch
 from transformers import AutoTokenizer, Idefics3ForConditionalGeneration
 
-from raincap.errors import DataError, ModelError
+from raincap.errors import DataError, ModelError, UsageError
+from raincap.model.decoding import Tree
 from raincap.model.merging import merge
 from raincap.model.search import Limits, search
 from raincap.model.sentences import Request, settled, tidy
@@ -227,3 +228,15 @@ def test_the_settled_part_of_a_text_begins_whatever_it_ends_as():
         cut, later = sorted(rng.integers(1, len(text), 2))
         assert all(tidy(text[:later], cut_short=short).startswith(settled(text[:cut])) for short in (True, False)), text
     assert settled("A dog runs to the pa") == "A dog runs"
+
+
+def test_many_questions_take_several_bounded_passes_and_get_the_answers_they_get_alone(backbone, images, monkeypatch):
+    decoder, features = backbone.decoder, backbone.encode(images[:1])[0].numpy(force=True)
+    questions = [f"{'cat dog ' * length}?" for length in range(1, 33)]
+    alone = [decoder.answer(features, [question])[0].probability for question in questions]
+    passes, layout = [], Tree.layout
+    monkeypatch.setattr(Tree, "layout", lambda tree: passes.append(len(tree.tokens)) or layout(tree))
+    assert [each.probability for each in decoder.answer(features, questions)] == pytest.approx(alone, abs=1e-4)
+    assert 1 < len(passes) < len(questions) and max(passes) <= 512
+    with pytest.raises(UsageError, match="limit is 1,024"):
+        decoder.answer(features, ["cat dog " * 600])

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 from tokenizers import Tokenizer
 
+from raincap.errors import UsageError
 from raincap.model.search import Hypothesis, Language, Limits, search
 from raincap.model.sentences import Request, Sentence, settled, tidy
 from raincap.model.smolvlm import EMBEDDINGS, SmolVLMFiles
@@ -18,6 +19,8 @@ END = "<end_of_utterance>"
 _DETAIL_PROMPT = "Describe this image in a few sentences."
 _FRAGMENT_COST = 2.0  # nats
 _ANSWER_TOKENS, _DETAIL_TOKENS = 64, 96
+_PASS_TOKENS = 512  # of the questions that share a pass, whose memory grows with their square
+_PROMPT_TOKENS = 1024  # The longest prompt in English has about half as many.
 
 OnText = Callable[[str], None]  # It is given the text so far, as much of it as is final.
 
@@ -74,8 +77,10 @@ class Decoder:
         ]
 
     def answer(self, features: np.ndarray, questions: Sequence[str]) -> list[Sentence]:
-        """Yes or no to each question about one photo's features [L, D], all from one pass."""
+        """Yes or no to each question about one photo's features [L, D], in as few passes as fit."""
         tree, places = self.tree_of(questions, len(features))
+        if len(tree.tokens) > _PASS_TOKENS and (half := len(questions) // 2):
+            return self.answer(features, questions[:half]) + self.answer(features, questions[half:])
         language = self.language(self.styled and self.settings.answers)
         logits, _ = language(self._around(features[None], tree.tokens), *tree.layout(), places)
         yes, no = self.yes_and_no
@@ -117,7 +122,9 @@ class Decoder:
 
     def asking(self, prompt: str, opening: str = "") -> list[int]:
         """The tokens that follow the photo, up to where the model goes on."""
-        turn = self.tokens(_TEMPLATE[1]) + self.tokens(prompt, text=True) + self.tokens(END)
+        if len(asked := self.tokens(prompt, text=True)) > _PROMPT_TOKENS:
+            raise UsageError(f"The prompt has {len(asked):,} tokens, and the limit is {_PROMPT_TOKENS:,}.")
+        turn = self.tokens(_TEMPLATE[1]) + asked + self.tokens(END)
         return turn + self.tokens(f"\nAssistant: {opening}".rstrip(), text=True)
 
     def tokens(self, string: str, *, text: bool = False) -> list[int]:
