@@ -1,21 +1,23 @@
-"""Uses each command of raincap-slim[video,serve] once. Run it with that install's Python, in an empty folder."""
+"""Uses each command of raincap[video,serve] once, or only the steps named. Run it with that install's Python."""
 
 import json
+import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 from urllib.request import urlopen
 
-import av
 import numpy as np
 from PIL import Image
 
 PHOTO = Path(__file__).parents[1] / "examples/rain.png"
 RAINCAP = Path(sys.executable).with_name("raincap")
-MOST_MEGABYTES = 550
+MOST_MEGABYTES = 500
 
 
 def raincap(*arguments: object, status: int = 0) -> str:
@@ -48,6 +50,8 @@ def caption_and_score() -> None:
 
 
 def caption_a_clip() -> None:
+    import av
+
     frame = av.VideoFrame.from_image(Image.open(PHOTO).resize((480, 320)))
     with av.open("rain.mp4", "w") as clip:
         stream = clip.add_stream("libx264", 10, width=480, height=320)
@@ -88,18 +92,33 @@ def serve() -> None:
 
 
 def ask_for_more() -> None:
-    for arguments in (
-        ("train", "restorer", "smoke", "--images", "camera", "--output", "more"),
-        ("reproduce", "smoke", "--data", "camera", "--output", "more"),
-        ("adapt", "default", "--images", "camera", "--output", "more"),
-        ("evaluate", "references.csv"),
-        ("export", "--output", "more"),
-        ("synth", "camera", "--output", "more"),
-        ("caption", "rain.png", "--engine", "torch"),
-    ):
-        assert "pip uninstall raincap-slim" in raincap(*arguments, status=1), arguments
+    for command, extra in {
+        "train restorer smoke --images camera --output more": "train",
+        "reproduce smoke --data camera --output more": "train",
+        "adapt default --images camera --output more": "train",
+        "evaluate references.csv": "torch",
+        "export --output more": "export",
+        "synth camera --output more": "rain",
+        "caption rain.png --engine torch": "torch",
+    }.items():
+        assert f'"raincap[{extra}]"' in raincap(*command.split(), status=1), command
     assert not Path("more").exists()
 
 
-for step in (check_install, caption_and_score, caption_a_clip, derain, watch, serve, ask_for_more):
-    step()
+def follow_the_advice() -> None:
+    """It must add the extra, and leave this raincap where it is."""
+    (origin,) = Path(sys.prefix).glob("lib/*/site-packages/raincap-*.dist-info/direct_url.json")
+    before = origin.read_text()
+    advice = raincap("watch", ".", "--mqtt", "mqtt://127.0.0.1:1", status=1).partition("Run: ")[2]
+    subprocess.run([*shlex.split(advice), "--quiet"], check=True, timeout=300)
+    subprocess.run([sys.executable, "-c", "import paho.mqtt.client"], check=True)
+    assert origin.read_text() == before
+    print(f"followed: {advice.strip()}")
+
+
+STEPS = (check_install, caption_and_score, caption_a_clip, derain, watch, serve, ask_for_more, follow_the_advice)
+with tempfile.TemporaryDirectory() as folder:
+    os.chdir(folder)
+    for step in STEPS:
+        if step.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            step()
