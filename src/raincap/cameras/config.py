@@ -10,12 +10,13 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from raincap.cameras.streams import SCHEMES
 from raincap.cameras.watching import find_source, is_device
 from raincap.errors import UsageError
 from raincap.facts import TAGS, THRESHOLD
 from raincap.model.choices import EngineName, Speed
 from raincap.model.sentences import Request
-from raincap.system.urls import check_receiver, check_url, without_secrets
+from raincap.system.urls import check_receiver, check_url, public_name
 from raincap.video.recordings import check_interval
 from raincap.video.selection import Selector
 
@@ -186,7 +187,7 @@ def _read(config: Path) -> dict[str, Any]:
             raise UsageError(f"{config}: over {_LARGEST_FILE:,} bytes, which is no list of cameras")
         file = tomllib.loads(content.decode("utf-8-sig"))
     except OSError as error:
-        raise UsageError(f"{without_secrets(str(config))}: {error.strerror}") from None
+        raise UsageError(f"{public_name(str(config))}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise UsageError(f"{config}: not UTF-8 text; save it again as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -205,11 +206,11 @@ def _read(config: Path) -> dict[str, Any]:
         source = table["source"]
         if "://" in source:
             try:
-                check_url(source)
+                check_url(source, SCHEMES, public_name(source))
             except UsageError as error:
                 raise UsageError(f"{config}: cameras.{name}.source: {error}") from None
         elif not is_device(source):
-            if without_secrets(source) != source and not Path(place(source)).is_dir():
+            if public_name(source) != source and not Path(place(source)).is_dir():
                 raise UsageError(f"{config}: cameras.{name}.source: no such folder; nor is it a URL")
             table["source"] = place(source)
     return file

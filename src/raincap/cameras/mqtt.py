@@ -7,13 +7,13 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
-from urllib.parse import parse_qs, unquote
+from urllib.parse import parse_qs, unquote, urlsplit
 
 from raincap.cameras.config import CameraSettings, slug
 from raincap.errors import UsageError, import_extra
 from raincap.facts import TAGS, THRESHOLD
 from raincap.outputs.rows import Row
-from raincap.system.urls import host_and_path, login, only_host
+from raincap.system.urls import login, only_host
 
 FIRST_RETRY, LONGEST_RETRY = 1, 30  # seconds
 LONGEST_STATE = 255  # characters, in Home Assistant
@@ -31,7 +31,7 @@ class Mqtt:
 
     def __init__(self, url: str, cameras: Mapping[str, CameraSettings]) -> None:
         paho = import_extra("paho.mqtt.client", "mqtt", "MQTT")
-        address, secure = host_and_path(url), url.startswith("mqtts")
+        address, secure = urlsplit(url), url.startswith("mqtts")
         self.name, self._base = f"broker {only_host(url)}", unquote(address.path).strip("/") or "raincap"
         options = parse_qs(address.query)
         prefix = options.pop("discovery", ["homeassistant"])[0]

@@ -13,13 +13,15 @@ from collections.abc import Generator, Iterator
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
+from urllib.parse import urlsplit
 
 from raincap.cameras.sources import Glimpse, Listener, Notice, unheard
 from raincap.errors import import_extra
-from raincap.system.urls import check_url, host_and_path, without_secrets
+from raincap.system.urls import check_url, public_name
 from raincap.video.frames import SELF_CONTAINED, Decoder, Frame, VideoError, import_av, open_container
 from raincap.video.recordings import BURST_FRAMES, BURST_SECONDS
 
+SCHEMES = ("rtsp", "rtsps", "http", "https")
 FIRST_RETRY, LONGEST_RETRY = 0.5, 30.0  # seconds
 TIMEOUT = 15.0  # seconds of silence after which the connection counts as lost
 MOST_LAG = 3.0  # seconds by which decoding may fall behind the camera
@@ -76,7 +78,12 @@ class Stream:
 
     @classmethod
     def at_url(cls, url: str, *, verify: bool = True) -> "Stream":
-        return cls(check_url(url), without_secrets(url), None, _NETWORK_ONLY | tls_options(verify=verify))
+        return cls(
+            check_url(url, SCHEMES, public_name(url)),
+            public_name(url),
+            None,
+            _NETWORK_ONLY | tls_options(verify=verify),
+        )
 
     @classmethod
     def of_webcam(cls, device: str) -> "Stream":
@@ -209,7 +216,7 @@ def certificate_fault(url: str, timeout: float) -> str | None:
     scheme = url.partition("://")[0]
     if scheme not in _PORTS:
         return None
-    place, context = host_and_path(url), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    place, context = urlsplit(url), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if sys.platform == "win32":  # FFmpeg leaves the check to Schannel, which reads no file of certificates.
         remedy = "Add it to Windows' trusted roots with `certutil -user -addstore Root FILE` (not SSL_CERT_FILE)"
         for certificate, _, _ in ssl.enum_certificates("ROOT"):

@@ -12,7 +12,7 @@ from raincap.cameras.streams import Stream
 from raincap.captioner import Captioner
 from raincap.errors import UsageError
 from raincap.model.result import Caption
-from raincap.system.urls import without_secrets
+from raincap.system.urls import public_name
 from raincap.video.frames import VideoError
 from raincap.video.recordings import check_interval
 from raincap.video.scenes import Zone
@@ -51,7 +51,7 @@ def find_source(
         return Stream.of_webcam(name.removeprefix("webcam:"))
     if os.path.isfile(name):  # noqa: PTH113
         raise UsageError(f"{name} is a file; caption it with `raincap caption`, or watch its folder")
-    raise VideoError(f"{without_secrets(name)}: no such folder; nor is it a URL or a webcam's number")
+    raise VideoError(f"{public_name(name)}: no such folder; nor is it a URL or a webcam's number")
 
 
 def watch(

@@ -10,11 +10,11 @@ import logging
 import threading
 import time
 from contextlib import closing
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 from raincap.cameras.journal import CameraJournal, Post
 from raincap.errors import RaincapError
-from raincap.system.urls import host_and_path, login, only_host
+from raincap.system.urls import login, only_host
 
 TIMEOUT = 15.0  # seconds
 FIRST_RETRY, LONGEST_RETRY = 1.0, 60.0  # seconds
@@ -29,7 +29,7 @@ _log = logging.getLogger(__name__)
 class Webhook:
     def __init__(self, url: str, journal: CameraJournal) -> None:
         self.name, self._journal = f"webhook {only_host(url)}", journal
-        self._address = address = host_and_path(url)
+        self._address = address = urlsplit(url)
         self._connection = http.client.HTTPSConnection if url.startswith("https") else http.client.HTTPConnection
         target = (address.path or "/") + (f"?{address.query}" if address.query else "")
         self._target = quote(target, safe="%/?&=:+,;@!$'()*")
