@@ -1,11 +1,13 @@
 """A real uvicorn on loopback, and a captioner whose words say which photo it saw."""
 
+import base64
 import io
 import threading
 import time
 from contextlib import contextmanager
 from types import SimpleNamespace
 
+import openai
 from PIL import Image, ImageOps
 
 from raincap.media.images import load_image
@@ -28,6 +30,14 @@ STORM = {
     "scene": "Two cars drive down a flooded street.",
     "weather": "rain",
     "tags": dict(rain=0.94, snow=0.01, fog=0.02, dust=0.0, flood=0.88, night=0.1, person=0.3, vehicle=0.97),
+}
+CAR = {"name": "car", "score": 0.97, "box": [0.5, 0.25, 1.0, 0.75]}
+PERSON = {"name": "person", "score": 0.8, "box": [0.0, 0.5, 0.25, 1.0]}
+WITHHELD = {
+    "text": "A car and a person.",
+    "guess": "A horse pulls a cart.",
+    "objects": [CAR, PERSON],
+    "visibility": None,
 }
 
 
@@ -102,6 +112,28 @@ def serving(captioner=None, *, restorer=True, port=0, **settings):
         finally:
             server.should_exit = True
             server.thread.join(60)
+
+
+def client_of(server):
+    key, direct = server.guards.api_key or "none", openai.DefaultHttpxClient(trust_env=False)
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key=key, max_retries=0, http_client=direct)
+
+
+def data_uri(content):
+    return f"data:image/png;base64,{base64.b64encode(content).decode()}"
+
+
+def image(content):
+    url = content if isinstance(content, str) else data_uri(content)
+    return {"type": "image_url", "image_url": {"url": url, "detail": "low"}}
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+def user(*parts):
+    return {"role": "user", "content": list(parts)}
 
 
 def until(condition):

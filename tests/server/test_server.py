@@ -15,9 +15,11 @@ from conftest import draw_scene
 from fastapi import APIRouter
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
-from serving import CRASH, STORM, FakeCaptioner, photo, serving, until
+from serving import CRASH, STORM, WITHHELD, FakeCaptioner, photo, serving, until
 
 from raincap.errors import UsageError
+from raincap.model.result import Caption
+from raincap.outputs.rows import row_of
 from raincap.server.guards import guarded_app
 from raincap.server.listening import WebServer, bind
 from raincap.server.metrics import Metrics
@@ -65,7 +67,7 @@ def reading(server, name):
 def test_a_photo_comes_as_the_body_or_in_a_form(server, http, caption):
     expected = {"method": "matched", "visibility": 0.123, "confidence": 0.678, "blank": False}
     expected |= {"caption": "Photo 7 by matched", "scene": "Photo 7 by matched", "weather": None, "tags": {}}
-    expected |= {"probability": None, "doubt": None}
+    expected |= {"probability": None, "objects": [], "guess": None, "count": None, "doubt": None}
     assert caption(server, 7).json() == expected
     assert caption(server, 7, headers={"Content-Type": "application/x-www-form-urlencoded"}).json() == expected
     for field in ("file", "image"):
@@ -77,6 +79,13 @@ def test_the_answer_has_the_weather_the_tags_the_probability_and_any_doubt(capti
         answer = caption(server, 7).json()
     assert [answer[name] for name in ("caption", "scene", "weather", "tags")] == list(STORM.values())
     assert answer["probability"] == 0.068 and "may be wrong" in answer["doubt"]
+
+
+def test_the_answer_has_every_field_of_a_result(caption):
+    with serving(FakeCaptioner(lambda *_: WITHHELD | {"count": 2})) as server:
+        answer = caption(server, 7).json()
+    assert set(answer) == {*row_of(Caption("", "")), "doubt"}
+    assert [answer[name] for name in ("caption", "guess", "objects", "visibility", "count")] == [*WITHHELD.values(), 2]
 
 
 def test_options_come_in_the_query_or_the_form(server, http, caption):
@@ -171,6 +180,16 @@ def test_like_requests_share_a_batch_and_each_gets_its_own_answer(server, captio
     for number, method in methods.items():
         assert answers[number].result().json()["caption"] == f"Photo {number} by {method}"
     assert server.captioner.batches == [[1], [2, 3, 5, 6], [4, 8], [7, 9]]
+
+
+def test_long_prompts_take_smaller_batches(server, caption, pool):
+    with server.captioner.held():
+        pool.submit(caption, server, 1)
+        until(server.captioner.working.is_set)
+        answers = [pool.submit(caption, server, 2, params={"prompt": "雨" * 300}) for _ in range(4)]
+        until(lambda: server.service.worker.waiting == 4)
+    assert all(each.result().is_success for each in answers)
+    assert server.captioner.batches == [[1], [2, 2], [2, 2]]
 
 
 def test_a_photo_that_breaks_the_model_costs_only_itself(server, caption, pool):

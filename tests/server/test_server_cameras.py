@@ -4,6 +4,8 @@ import enum
 import io
 import json
 import random
+from contextlib import suppress
+from itertools import product
 from typing import Literal
 
 import jsonschema
@@ -12,14 +14,14 @@ import openai
 import pydantic
 import pytest
 from PIL import Image, ImageDraw
-from serving import BLANK, STORM, FakeCaptioner, photo, serving
-from test_server_openai import image, text, user
+from serving import BLANK, PERSON, STORM, WITHHELD, FakeCaptioner, client_of, image, photo, serving, text, user
 
 from raincap.errors import UsageError
 from raincap.model.prompts import tag_asked_for
+from raincap.model.result import Caption
 from raincap.model.sentences import Request
 from raincap.server import events
-from raincap.server.structured import Form
+from raincap.server.structured import Form, Unanswerable
 
 EMPTY, CAR, WALKER, STORMY = 10, 11, 12, 13
 SCENES = {
@@ -34,7 +36,11 @@ def says(number, prompt):
     """Rain, a flood and a truck are in every frame, and a person only in WALKER."""
     if number == BLANK:
         return {"text": "Nothing can be made out."}
-    tags = STORM["tags"] | {"person": 0.9 if number == WALKER else 0.1}
+    tags = STORM["tags"] | {"person": 0.9 if number == WALKER else 0.1, "animal": 0.0}
+    if prompt == "Is nobody there?":
+        return {"text": "No." if number == WALKER else "Yes.", "probability": 1 - tags["person"]}
+    if prompt == "How many people?":
+        return {"text": "One.", "count": 1, "confidence": 0.6} if number == WALKER else {"text": "None.", "count": 0}
     if prompt and prompt.startswith("Is "):
         chance = next((chance for word, chance in (tags | {"truck": 0.8}).items() if word in prompt), 0.05)
         return {"text": "Yes." if chance >= 0.5 else "No.", "probability": chance, "confidence": 0.99 - chance / 9}
@@ -57,11 +63,6 @@ def frame(number, figure=None, seed=0):
 
 
 EVENT = [frame(WALKER, 90) if place == 5 else frame(EMPTY, seed=place) for place in range(8)]
-
-
-def client_of(server):
-    direct = openai.DefaultHttpxClient(trust_env=False)
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0, http_client=direct)
 
 
 @pytest.fixture(scope="module")
@@ -117,6 +118,12 @@ def test_a_question_is_yes_if_any_frame_shows_it(chat):
     answer = chat(user(text("Is there a person?"), *map(image, EVENT)))
     assert (said(answer), answer.probability) == ("Yes.", 0.9)
     assert said(chat(user(text("Is there a person?"), *map(image, EVENT[:5])))) == "No."
+
+
+def test_a_person_in_one_frame_is_counted_and_is_not_nobody(chat):
+    assert said(chat(user(text("Is nobody there?"), *map(image, EVENT)))) == "No."
+    answer = chat(user(text("How many people?"), *map(image, EVENT)))
+    assert (said(answer), answer.count) == ("One.", 1)
 
 
 def test_a_damaged_or_blank_frame_costs_only_itself(chat):
@@ -240,8 +247,12 @@ def test_a_schema_is_filled_from_one_look_at_each_frame(client, server):
         ("isSuspicious", {"type": "boolean"}, "'suspicious'"),
         ("verdict", {"enum": ["normal", "dangerous"]}, "'dangerous'"),
         ("level", {"type": "string", "description": "What is the intent?"}, "'intent'"),
-        ("people", {"type": "integer"}, "is a number"),
-        ("confidence", {"type": "number", "maximum": 100}, "from 0 to 1"),
+        ("red_cars", {"type": "integer"}, "is a number"),
+        ("dog_count", {"type": "integer"}, "is a number"),
+        ("count", {"type": "integer"}, "is a number"),
+        ("people", {"type": "integer", "description": "How many people wear hats?"}, "is a number"),
+        ("confidence", {"type": "number", "minimum": 5}, "maximum above"),
+        ("summary", {"type": "string", "$ref": "#/definitions/long"}, "lead straight"),
         ("plate", {"type": "string"}, "needs a question"),
         ("no_person", {"type": "boolean"}, "needs a yes-or-no question"),
         ("summary", {"type": "string", "pattern": "^x"}, "'pattern'"),
@@ -275,20 +286,24 @@ def test_any_schema_is_refused_or_kept_to():
         "description": ["Is there a flood?", "whether it rains", "Some words"],
         "maxLength": [1, 12],
         "minLength": [1, 99],
-        "minimum": [0, 0.9],
+        "minimum": [0, 0.9, 1],
+        "maximum": [0.95, 1.5, 100],
         "const": ["x"],
         "anyOf": [[{"type": "boolean"}, {"type": "null"}], [{"type": "string"}, {"type": "number"}]],
     }
     for _ in range(1500):
         field = {key: rng.choice(keywords[key]) for key in rng.sample(list(keywords), rng.randint(1, 3))}
-        schema = shaped(**{rng.choice(["title", "weather", "confidence", "truck"]): field})["json_schema"]["schema"]
+        schema = shaped(**{rng.choice(["title", "weather", "confidence", "truck", "people"]): field})["json_schema"][
+            "schema"
+        ]
         try:
             form = Form(schema)
         except UsageError:
             continue
         results = FakeCaptioner(says).ask(EVENT[5], form.prompts, method="matched")
-        jsonschema.validate(form.fill(dict(zip(form.prompts, results, strict=True))), schema)
-        filled += 1
+        with suppress(Unanswerable):
+            jsonschema.validate(form.fill(dict(zip(form.prompts, results, strict=True))), schema)
+            filled += 1
     assert filled > 50
 
 
@@ -299,3 +314,122 @@ def test_the_captioner_takes_each_made_up_question_for_yes_or_no_and_knows_the_t
     for name, tag in names.items():
         _, prompt = Form({"properties": {name: {"type": "boolean"}}}).prompts
         assert tag_asked_for(Request(prompt).question) == tag
+
+
+def filled(field, name="it", caption=None, answer=lambda prompt: {}):
+    """The value of a schema's one field, or "refused"."""
+    form = Form({"properties": {name: field}})
+    answers = {prompt: Caption("", "matched", **answer(prompt)) for prompt in form.prompts[1:]}
+    try:
+        return form.fill(answers | {None: caption or Caption("", "matched", 0.25, 0.678)})[name]
+    except Unanswerable:
+        return "refused"
+
+
+def test_llm_vision_s_example_schema_is_filled(chat):
+    wanted = shaped(
+        title={"type": "string", "description": "Event title"},
+        description={"type": "string", "description": "Event description"},
+        confidence={"type": "number", "minimum": 0, "maximum": 100},
+    )
+    assert json.loads(said(chat(user(image(EVENT[5])), response_format=wanted))) == {
+        "title": "Man walks up a wet driveway",
+        "description": "A man walks up a wet driveway in the rain.",
+        "confidence": 70,
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "expected"),
+    [
+        ("confidence", {"type": "number"}, 0.678),
+        ("confidence", {"type": "integer"}, 68),
+        ("confidence", {"type": "number", "description": "From 0 to 100"}, 67.8),
+        ("confidenceScore", {"type": "integer", "minimum": 1, "maximum": 10}, 7),
+        ("visibility_percent", {"type": "number"}, 25),
+    ],
+)
+def test_a_share_is_given_on_the_schema_s_scale(name, field, expected):
+    assert filled(field, name) == expected
+
+
+def seeing(*names):
+    return Caption("", "matched", tags={"animal": 0.0}, objects=[PERSON | {"name": name} for name in names])
+
+
+@pytest.mark.parametrize(
+    ("name", "more", "expected"),
+    [
+        ("people", {}, 2),
+        ("person_count", {}, 2),
+        ("numVehicles", {}, 3),
+        ("number_of_cars", {}, 1),
+        ("buses", {}, 1),
+        ("animals_detected", {}, 0),
+        ("q1", {"description": "How many people are there in the picture?"}, 2),
+        ("vehicles", {"description": "The total", "maximum": 9}, 3),
+        ("vehicles", {"maximum": 2}, "refused"),
+    ],
+)
+def test_an_integer_counts_the_objects(name, more, expected):
+    street = seeing("person", "car", "person", "bus", "bicycle", "boat")
+    assert filled({"type": "integer"} | more, name, street) == expected
+
+
+def test_with_no_detector_or_no_visibility_there_is_no_number():
+    for name in ("people", "visibility"):
+        assert filled({"type": ["number", "null"]}, name, Caption("A man.", "matched")) is None
+
+
+def test_an_event_counts_the_most_that_one_frame_shows():
+    event = events.join(None, [seeing("person", "car"), seeing("person", "person"), seeing("truck", "animal")])
+    assert [filled({"type": "integer"}, name, event) for name in ("people", "vehicles", "animals")] == [2, 1, 1]
+
+
+@pytest.mark.parametrize("probability", [0.5, None], ids=["cannot tell", "not understood"])
+def test_a_question_with_no_answer_gives_no_value(probability):
+    def answer(prompt):
+        return {"probability": {"shut": 0.3, "closed": 0.9}.get(prompt.split("?")[0].split()[-1], probability)}
+
+    assert filled({"type": "boolean"}, answer=answer) == "refused"
+    assert filled({"type": ["boolean", "null"]}, answer=answer) is None
+    options = [["open", "shut"], ["open", "none"], ["open", "unknown"], ["open", "closed"]]
+    assert [filled({"enum": each}, "gate", answer=answer) for each in options] == [
+        *["refused"] * 2,
+        "unknown",
+        "closed",
+    ]
+
+
+def test_a_guess_is_in_no_answer_s_text():
+    wanted = shaped(**{name: {"type": "string"} for name in ("title", "description", "scene")})
+    with serving(FakeCaptioner(lambda *_: WITHHELD)) as server, client_of(server) as client:
+        for frames, options in product((EVENT[:1], EVENT), ({}, {"response_format": wanted})):
+            answer = client.chat.completions.create(model="raincap", messages=[user(*map(image, frames))], **options)
+            assert "car and a person" in said(answer) and "horse" not in said(answer).lower()
+            assert (answer.guess, answer.objects) == (WITHHELD["guess"], WITHHELD["objects"])
+
+
+def many(count, field):
+    return {f"p{number}": field(number) for number in range(count)}
+
+
+@pytest.mark.parametrize(
+    ("schema", "why"),
+    [
+        ({"required": ["person", "dog"]}, "requires 'dog'"),
+        ({"minProperties": 2}, "'minProperties'"),
+        ({"anyOf": [{"required": ["dog"]}]}, "'anyOf'"),
+        ({"type": "array"}, "an object"),
+        ({"properties": many(65, lambda _: {"type": "boolean"})}, "64 properties"),
+        (
+            {"properties": many(9, lambda n: {"type": "string", "description": f"{n:1980}?".replace(" ", "o")})},
+            "16,000",
+        ),
+        ({"properties": many(64, lambda _: {"$ref": "#/$defs/e"}), "$defs": {"e": {"enum": ["o"] * 7000}}}, "options"),
+        ({"$defs": {"e": {"description": "o" * 50_000}}}, "50,000"),
+    ],
+)
+def test_a_schema_that_cannot_be_kept_to_or_is_too_much_work_is_refused(schema, why):
+    with pytest.raises(UsageError, match=why):
+        Form({"properties": {"person": {"type": "boolean"}}} | schema)

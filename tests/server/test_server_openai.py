@@ -1,13 +1,16 @@
 """The official client against the real server."""
 
 import base64
+import json
 from functools import partial
 from itertools import islice
 
 import httpx
 import openai
 import pytest
-from serving import CRASH, photo, serving, until
+from serving import CRASH, client_of, image, photo, serving, text, until, user
+
+TOOL = {"type": "function", "function": {"name": "open_gate"}}
 
 
 @pytest.fixture(scope="module")
@@ -18,22 +21,8 @@ def server():
 
 @pytest.fixture(scope="module")
 def client(server):
-    direct = openai.DefaultHttpxClient(trust_env=False)
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="sesame", max_retries=0, http_client=direct) as client:
+    with client_of(server) as client:
         yield client
-
-
-def image(content):
-    url = content if isinstance(content, str) else f"data:image/png;base64,{base64.b64encode(content).decode()}"
-    return {"type": "image_url", "image_url": {"url": url, "detail": "low"}}
-
-
-def text(words):
-    return {"type": "text", "text": words}
-
-
-def user(*parts):
-    return {"role": "user", "content": list(parts)}
 
 
 def test_every_listed_model_answers_by_its_method(client):
@@ -141,7 +130,7 @@ def test_the_model_may_be_missing_and_broken_json_is_explained(server):
         url = f"{server.url}/v1/chat/completions"
         answer = http.post(url, json={"messages": [user(image(photo(5)))]}).json()
         assert answer["choices"][0]["message"]["content"] == "Photo 5 by matched"
-        for body in (b"{", b"[]", b"\xff", b"", b"[" * 100_000):
+        for body in (b"{", b"[]", b"\xff", b"", b"[" * 10_000):
             response = http.post(url, content=body, headers={"Content-Type": "application/json"})
             assert response.status_code == 400 and response.json()["error"]["message"]
         as_curl_sends_it = {"Content-Type": "application/x-www-form-urlencoded"}
@@ -158,6 +147,9 @@ def test_the_model_may_be_missing_and_broken_json_is_explained(server):
         ([image(b"hello")], {}, "not an image"),
         ([image("data:image/png;base64,@@@")], {}, "not valid base64"),
         ([image(photo(1)), text("x" * 2001)], {}, "limit"),
+        ([image(photo(1)), text("Describe the video. " * 1001)], {}, "limit is 20,000"),
+        ([image(photo(1))], {"tools": [TOOL]}, "calls no tools"),
+        ([image(photo(1))], {"functions": [TOOL["function"]]}, "calls no tools"),
         ([image(photo(1))], {"n": 2}, "body.n"),
         ([image(photo(1))], {"response_format": {"type": "json_object"}}, "response_format"),
     ],
@@ -165,6 +157,20 @@ def test_the_model_may_be_missing_and_broken_json_is_explained(server):
 def test_the_client_shows_the_cause(client, parts, options, why, stream):
     with pytest.raises(openai.BadRequestError, match=why):
         client.chat.completions.create(model="raincap", messages=[user(*parts)], stream=stream, **options)
+
+
+@pytest.mark.parametrize("options", [{"tools": []}, {"tools": [TOOL], "tool_choice": "none"}])
+def test_tools_that_are_not_to_be_called_do_no_harm(client, options):
+    assert client.chat.completions.create(model="raincap", messages=[user(image(photo(5)))], **options).caption
+
+
+@pytest.mark.parametrize(("route", "key"), [("chat/completions", "messages"), ("responses", "input")])
+@pytest.mark.parametrize("value", [0, {}, [], user()])
+def test_json_of_very_many_values_is_refused_before_it_is_parsed(server, route, key, value):
+    body = json.dumps({key: [value] * 100_000}).encode()
+    headers = {"Authorization": "Bearer sesame", "Content-Type": "application/json"}
+    response = httpx.post(f"{server.url}/v1/{route}", content=body[:-1], headers=headers, trust_env=False)
+    assert response.status_code == 413 and "20,000 values" in response.text
 
 
 def test_nothing_is_fetched_for_callers(client, server, tmp_path):

@@ -9,7 +9,7 @@ from fastapi import FastAPI
 
 from raincap.captioner import Captioner
 from raincap.derainer import Derainer
-from raincap.server import chat, site, uploads
+from raincap.server import chat, responses, site, uploads
 from raincap.server.guards import guarded_app
 from raincap.server.listening import WebServer
 from raincap.server.options import Settings
@@ -17,7 +17,7 @@ from raincap.server.service import Service
 
 
 def create_app(service: Service) -> FastAPI:
-    routers = (uploads.router, chat.router, site.router)
+    routers = (uploads.router, chat.router, responses.router, site.router)
     app = guarded_app(routers, service.settings, service.metrics, lambda: service.worker.seconds_a_batch)
     app.state.service = service
     return app

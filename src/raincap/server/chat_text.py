@@ -58,7 +58,7 @@ def reply_without_image(text: str | None) -> str:
         return "Hi. Send a photo, and raincap will say what is in it."
     if wanted := _TITLE_WANTED.search(text or ""):
         return title_of(wanted[1])
-    raise UsageError("The messages have no image. Add an image_url part with a data URI.")
+    raise UsageError("The messages have no image. Add one as a data URI, in a part's image_url.")
 
 
 def title_of(caption: str) -> str:

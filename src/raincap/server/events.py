@@ -9,14 +9,16 @@ import numpy as np
 from PIL import Image
 
 from raincap.errors import ImageError
-from raincap.facts import WEATHERS, named_in
+from raincap.facts import OBJECTS, WEATHERS, Object, named_in
 from raincap.media.images import load_image
 from raincap.model.pixels import is_blank
 from raincap.model.result import Caption
+from raincap.model.sentences import Request
 
 MOST_CHOSEN = 3
 MOST_COMPARED = 24
 
+_DENIAL = re.compile(r"\b(no|nobody|none|nothing|(?<!or )not|empty|deserted)\b", re.IGNORECASE)
 _CELLS = 32
 _LEAST_CHANGE = 8  # Grey levels in the cell that changed most. Noise and streaks average out within a cell.
 
@@ -49,9 +51,10 @@ def choose(frames: Sequence[bytes]) -> list[int]:
 
 def join(prompt: str | None, results: Sequence[Caption]) -> Caption:
     """The event's result for a prompt, from those of its frames in their order. What any frame shows has happened."""
-    best = max(results, key=lambda each: (each.probability or 0, each.confidence or 0))
+    sign = -1 if _DENIAL.search(Request(prompt).question or "") else 1  # Nobody is there only if no frame has anybody.
+    best = max(results, key=lambda each: (sign * (each.probability or 0), each.count or 0, each.confidence or 0))
     tags = {tag: max(each.tags.get(tag, 0) for each in results) for tag in best.tags if tag not in WEATHERS}
-    best = replace(best, tags=best.tags | tags)
+    best = replace(best, tags=best.tags | tags, objects=_most_at_once(results))
     if prompt is not None:
         return best
     told = [best.scene]
@@ -61,6 +64,14 @@ def join(prompt: str | None, results: Sequence[Caption]) -> Caption:
     scenes = list(dict.fromkeys(each.scene for each in results if each.scene in told))
     texts = [best.text if scene == best.scene else scene for scene in scenes]  # The weather is said once.
     return replace(best, text=" ".join(texts), scene=" ".join(scenes))
+
+
+def _most_at_once(results: Sequence[Caption]) -> list[Object]:
+    """The objects of each tag from the frame that has the most of them, so that none is counted twice."""
+    found = []
+    for tag in dict.fromkeys(OBJECTS.values()):
+        found += max(([each for each in frame.objects if OBJECTS[each["name"]] == tag] for frame in results), key=len)
+    return sorted(found, key=lambda each: -each["score"])
 
 
 def _adds_to(told: str, scene: str) -> bool:

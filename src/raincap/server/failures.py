@@ -45,7 +45,7 @@ async def explain(request: Request, error: Exception) -> Response:
         if first["loc"] == ("body",) and "json" not in request.headers.get("content-type", "").lower():
             return problem(400, "Send the body as JSON, with the header 'Content-Type: application/json'.")
         place = ".".join(str(step) for step in first["loc"] if step != "query")
-        return problem(400, f"{place[:200] or 'body'}: {first['msg']}")
+        return problem(400, f"{place[:200] or 'body'}: {first['msg'].removeprefix('Value error, ')}")
     if isinstance(error, UsageError):
         return problem(400, str(error))
     if isinstance(error, NotInstalledError):

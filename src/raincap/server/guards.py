@@ -5,11 +5,13 @@ import math
 import mimetypes
 import secrets
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Coroutine, Iterable
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
-from fastapi import APIRouter, FastAPI, Response
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.routing import APIRoute
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
@@ -28,6 +30,7 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
+_MOST_VALUES = 20_000
 _PUBLIC = ("/", "/docs", "/openapi.json", "/health")
 
 
@@ -70,6 +73,20 @@ def guarded_app(
         schema.setdefault("components", {})["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         schema["security"] = [{"key": []}]
     return app
+
+
+class BoundedJson(APIRoute):
+    """A route that counts a body's values before it parses them: two bytes of JSON can take a hundred as objects."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def counting(request: Request) -> Response:
+            if sum(map((await request.body()).count, b",[{")) > _MOST_VALUES:
+                return problem(413, f"The JSON has over {_MOST_VALUES:,} values, counting the commas in its text.")
+            return await handle(request)
+
+        return counting
 
 
 class Outgoing:

@@ -15,12 +15,12 @@ router = APIRouter()
 
 
 class Health(BaseModel):
-    status: str
-    method: str = Field(description="The method used when a request names none.")
-    methods: list[str]
-    restorer: bool = Field(description="Whether /derain works with this model.")
-    needs_key: bool
-    max_body: int = Field(description="In bytes.")
+    status: str = Field(examples=["ok"])
+    method: str = Field(description="The method used when a request names none.", examples=["matched"])
+    methods: list[str] = Field(examples=[["plain", "matched"]])
+    restorer: bool = Field(description="Whether /derain works with this model.", examples=[True])
+    needs_key: bool = Field(examples=[False])
+    max_body: int = Field(description="In bytes.", examples=[32_000_000])
 
 
 @router.get("/health")
@@ -51,7 +51,10 @@ async def page() -> Response:
 async def docs(request: Request) -> Response:
     """FastAPI's own page would load Swagger UI from a CDN."""
     templates = jinja2.Environment(loader=jinja2.PackageLoader("raincap.server"), autoescape=True)
-    return HTMLResponse(templates.get_template("docs.html").render(api=request.app.openapi(), type_of=_type_of))
+    templates.policies["json.dumps_kwargs"] = {}  # An example keeps the order of its fields.
+    address = str(request.base_url).rstrip("/")
+    reference = templates.get_template("docs.html").render(api=request.app.openapi(), address=address, type_of=_type_of)
+    return HTMLResponse(reference)
 
 
 def _type_of(schema: dict[str, Any]) -> str:

@@ -9,6 +9,7 @@ from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field
 
 from raincap.errors import UsageError, import_extra
+from raincap.facts import OBJECTS
 from raincap.media.images import ImageSource, from_float, load_image, to_float
 from raincap.model import sentences
 from raincap.outputs.rows import doubt_about, row_of
@@ -52,16 +53,31 @@ class RainOptions(Options):
     seed: int = Field(0, ge=0, description="Another seed gives other streaks.")
 
 
+class Found(BaseModel):
+    name: str = Field(description=f"One of {', '.join(OBJECTS)}.")
+    score: float
+    box: list[float] = Field(description="Left, top, right and bottom, as shares of the upright photo.")
+
+
 class Captioned(BaseModel):
-    caption: str
-    method: str
-    visibility: float | None = Field(description="The share of the scene's light that arrived. Null with no restorer.")
-    confidence: float | None = Field(description="0 to 1, higher for captions that tend to be better.")
-    blank: bool = Field(description="The frame is flat or only noise.")
-    scene: str = Field(description="The caption with no word of the weather.")
-    weather: str | None = Field(description="rain, snow, fog, dust or none. Null if it was not read.")
-    tags: dict[str, float] = Field(description="The probability of each weather, flood, night, person and vehicle.")
-    probability: float | None = Field(description="Of yes, if the prompt is a yes-or-no question.")
+    caption: str = Field(description="The caption, or the answer to the prompt.", examples=["A car in heavy rain."])
+    method: str = Field(examples=["matched"])
+    visibility: float | None = Field(description="0 in dense fog to 1 in clear air, or null.", examples=[0.62])
+    confidence: float | None = Field(description="0 to 1, higher for captions that tend to be right.", examples=[0.81])
+    blank: bool = Field(description="The frame is flat or only noise.", examples=[False])
+    scene: str = Field(description="The caption with no word of the weather.", examples=["A car."])
+    weather: str | None = Field(description="rain, snow, fog, dust or none. Null if not read.", examples=["rain"])
+    tags: dict[str, float] = Field(
+        description="The probability of each weather, flood, night, person, vehicle and animal.",
+        examples=[{"rain": 0.94, "vehicle": 0.97}],
+    )
+    probability: float | None = Field(description="Of yes, for a yes-or-no question. 0.5 if raincap cannot tell.")
+    objects: list[Found] = Field(
+        description="What raincap believes is there, surest first.",
+        examples=[[{"name": "car", "score": 0.97, "box": [0.46, 0.53, 0.71, 0.8]}]],
+    )
+    guess: str | None = Field(description="A sentence that was withheld as doubtful. Never show it as the caption.")
+    count: int | None = Field(description="The answer, if the prompt asks how many people, vehicles or animals.")
     doubt: str | None = Field(description="Why the caption should not be relied on, in words, if there is a reason.")
 
 

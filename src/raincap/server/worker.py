@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from raincap.captioner import Captioner
 from raincap.errors import UsageError
 from raincap.model.result import Caption
-from raincap.model.sentences import Request
+from raincap.model.sentences import MAX_PROMPT, Request
 from raincap.server.metrics import Metrics
 
 Outcome = TypeVar("Outcome")
@@ -24,6 +24,11 @@ class Ask:
 
     method: str
     request: Request = field(default_factory=Request)
+
+    @property
+    def most_photos(self) -> int:
+        """In a batch. The decoder holds the prompt once for each photo, with up to a token for each byte."""
+        return max(1, MAX_PROMPT // len((self.request.prompt or " ").encode()))
 
 
 @dataclass(eq=False)
@@ -93,7 +98,7 @@ class Worker:
                 except Exception as error:
                     job.future.set_exception(error)
             else:
-                self._caption([job], job.ask, self._batch_size)
+                self._caption([job], job.ask, min(self._batch_size, job.ask.most_photos))
             del job  # An idle server holds no photo.
 
     def _caption(self, batch: list[_Job], ask: Ask, size: int) -> None:
