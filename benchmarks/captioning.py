@@ -27,6 +27,7 @@ from captioning_contenders import Job, Result
 
 from raincap.errors import RaincapError, UsageError
 from raincap.model.choices import SPEEDS
+from raincap.system.cores import count_cores
 
 RIVALS = ("one-tile", "default", "torch")
 
@@ -55,7 +56,7 @@ def parse() -> argparse.Namespace:
     add("--split", help="the caption file's split")
     add("--weather", default="paper", help="the rain to add, or none (paper)")
     add("--model", default="default", help="a raincap model with a SmolVLM backbone (default)")
-    add("--threads", type=count, default=os.cpu_count(), help="for every contender (all cores)")
+    add("--threads", type=count, default=count_cores(), help="for every contender (all cores)")
     add("--photos", type=count, default=16, help="photos in the folder; CIDEr needs 10 (16)")
     add("--single", type=count, default=3, help="photos for the median delay of one (3)")
     add("--speeds", type=some_of(*SPEEDS), default=SPEEDS, help=f"{','.join(SPEEDS)} or none (all)")

@@ -2,13 +2,19 @@
 
 import os
 import time
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from huggingface_hub import constants
+from threadpoolctl import threadpool_limits
 
 from raincap.engines import runtime
 from raincap.engines.graph import writing
+from raincap.model.smolvlm import PATCH_SITE, SmolVLMFiles
+
+FILES = [".data", ".onnx", ".sum"]
 
 
 @pytest.fixture(autouse=True)
@@ -65,15 +71,41 @@ def test_a_row_gets_the_same_bits_whatever_is_beside_it():
     np.testing.assert_allclose(alone[0], bias)
 
 
-@pytest.mark.parametrize("suffix", [".onnx", ".data"])
-@pytest.mark.parametrize("damage", [lambda file: file.unlink(), lambda file: file.write_bytes(file.read_bytes()[:99])])
+def test_a_graph_has_the_same_bytes_whatever_the_count_of_threads(tmp_path):
+    """At these sizes OpenBLAS gives other last bits for both the adapter's product and the rotation."""
+    rng, found = np.random.default_rng(0), set()
+    weight, up, down = (rng.standard_normal(shape, np.float32) for shape in ((476, 768), (476, 40), (40, 768)))
+    model = SimpleNamespace(checkpoint=SimpleNamespace(linear=lambda _: (weight, None)))
+    adapters = {"patches.up.weight": up, "patches.down.weight": down}
+    for threads in (1, 2, 3):
+        with threadpool_limits(threads, "blas"), writing(tmp_path / "a.onnx", int8=True) as graph:
+            adapted = SmolVLMFiles.adapted(model, PATCH_SITE, adapters, 0.6)
+            graph.output(graph.linear(graph.input("rows", ["count", 768]), adapted))
+        found.add((tmp_path / "a.onnx").read_bytes() + (tmp_path / "a.data").read_bytes())
+    assert len(found) == 1
+
+
+def cut(file):
+    file.write_bytes(file.read_bytes()[:9])
+
+
+def flip_one_bit(file):
+    """As a failing disk would, with no change of size or time."""
+    content, status = bytearray(file.read_bytes()), file.stat()
+    content[len(content) // 2] ^= 64
+    file.write_bytes(content)
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+@pytest.mark.parametrize("suffix", FILES)
+@pytest.mark.parametrize("damage", [Path.unlink, cut, flip_one_bit])
 def test_a_graph_is_made_once_and_again_if_it_is_damaged(cache, suffix, damage):
     (rows, weight, _), writes = made(0), []
     first = layer(weight, None, writes)(rows)
     assert np.array_equal(layer(weight, None, writes)(rows), first) and len(writes) == 1
     damage(writes[0].with_suffix(suffix))
     assert np.array_equal(layer(weight, None, writes)(rows), first) and len(writes) == 2
-    assert sorted(file.suffix for file in cache.iterdir()) == [".data", ".onnx"]
+    assert sorted(file.suffix for file in cache.iterdir()) == FILES
 
 
 def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path, caplog):
@@ -91,4 +123,4 @@ def test_only_graphs_unused_for_a_month_are_deleted(cache):
         os.utime(file, (time.time() - 31 * 24 * 3600,) * 2)
     for name in ("used", "new"):
         layer(weight, None, writes, name)
-    assert set(cache.iterdir()) == {path.with_suffix(end) for path in writes[1:] for end in (".onnx", ".data")}
+    assert set(cache.iterdir()) == {path.with_suffix(end) for path in writes[1:] for end in FILES}

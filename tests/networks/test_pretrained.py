@@ -98,16 +98,15 @@ def fake_hub(tmp_path, monkeypatch):
     """What is put in the first folder can be downloaded, under any name, into the second."""
     remote, cache = tmp_path / "remote", tmp_path / "c0ffee"
 
-    def download(name, revision, allow_patterns, local_files_only):
-        if local_files_only and not cache.exists():
-            raise FileNotFoundError("not in the cache")
+    def download(name, revision, allow_patterns):
         cache.mkdir(exist_ok=True)
-        for file in [] if local_files_only else remote.iterdir():
+        for file in remote.iterdir():
             if any(fnmatch.fnmatch(file.name, pattern) for pattern in allow_patterns):
                 shutil.copy(file, cache)
         return str(cache)
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr("raincap.system.hub._knock", lambda: None)
     return remote, cache
 
 

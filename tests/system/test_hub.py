@@ -1,15 +1,17 @@
 """Finding pretrained models: downloads, against a stand-in for the hub, and folders that move or change."""
 
+import hashlib
 import json
 import re
 import shutil
+import socket
 from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 from conftest import draw_scene, run_in_process
-from huggingface_hub import constants, snapshot_download
+from huggingface_hub import constants
 
 import raincap
 from raincap.errors import ModelError
@@ -23,40 +25,111 @@ INDEX = "model.safetensors.index.json"
 FILES = {"config.json": "{}", INDEX: json.dumps({"weight_map": dict(enumerate(SHARDS))})} | dict.fromkeys(SHARDS, "")
 
 
-@pytest.fixture
-def remote(tmp_path, monkeypatch):
-    """The revisions that can be downloaded, with their commits. The real client reads the cache."""
-    revisions = {"main": LATEST, PINNED: PINNED}
-
-    def download(name, revision, allow_patterns, local_files_only):
-        if not local_files_only:
-            snapshot = tmp_path / "models--owner--model" / "snapshots" / revisions[revision]
-            snapshot.mkdir(parents=True, exist_ok=True)
-            for file, content in FILES.items():
-                (snapshot / file).unlink(missing_ok=True)
-                (snapshot / file).write_text(content)
-            if revision == "main":
-                (snapshot.parents[1] / "refs").mkdir(exist_ok=True)
-                (snapshot.parents[1] / "refs" / "main").write_text(LATEST)
-        return snapshot_download(name, revision=revision, allow_patterns=allow_patterns, local_files_only=True)
-
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    return tmp_path / "models--owner--model"
+
+
+@pytest.fixture
+def remote(cache, monkeypatch):
+    """The revisions that can be downloaded, each with its commit and files, in the layout of the real cache."""
+    revisions = {"main": (LATEST, FILES), PINNED: (PINNED, FILES)}
+
+    def download(name, revision, allow_patterns):
+        commit, files = revisions[revision]
+        for folder in ("blobs", "refs", f"snapshots/{commit}"):
+            (cache / folder).mkdir(parents=True, exist_ok=True)
+        for file, content in files.items():
+            (blob := cache / "blobs" / sha256(content)).write_text(content)
+            (cache / "snapshots" / commit / file).unlink(missing_ok=True)
+            (cache / "snapshots" / commit / file).symlink_to(blob)
+        if revision != commit:
+            (cache / "refs" / revision).write_text(commit)
+        return cache / "snapshots" / commit
+
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr(hub, "_knock", lambda: None)
     return revisions
+
+
+@pytest.fixture
+def mirror(remote, monkeypatch):
+    """It has only the main branch. We know the hash of the pinned revision's weights."""
+    monkeypatch.setitem(hub.KNOWN_WEIGHTS, ("owner/model", PINNED), sha256("ours"))
+    remote.clear()
+    remote["main"] = LATEST, {"config.json": "{}", "model.safetensors": "ours"}
+    return remote
+
+
+def sha256(text):
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def test_the_pinned_revision_is_downloaded_though_another_main_is_cached(remote):
     assert [hub.fetch("owner/model", revision).name for revision in ("main", PINNED)] == [LATEST, PINNED]
     remote.clear()
+    assert [hub.fetch("owner/model", revision).name for revision in ("main", PINNED)] == [LATEST, PINNED]
+
+
+def test_main_does_not_stand_in_for_a_revision_whose_weights_we_do_not_know(remote):
+    del remote[PINNED]
+    hub.fetch("owner/model")
+    with pytest.raises(ModelError, match=f"Cannot download owner/model at revision {PINNED}"):
+        hub.fetch("owner/model", PINNED)
+
+
+def test_main_stands_in_if_it_has_the_same_weights_and_then_needs_no_network(mirror):
+    assert hub.fetch("owner/model", PINNED).name == LATEST
+    mirror.clear()
+    assert hub.fetch("owner/model", PINNED).name == LATEST
+
+
+def test_other_weights_are_refused_until_the_pinned_ones_can_be_had(mirror):
+    mirror["main"][1]["model.safetensors"] = "retrained"
+    for _ in range(2):  # The second time, they are in the cache.
+        with pytest.raises(ModelError, match="main branch has other weights"):
+            hub.fetch("owner/model", PINNED)
+    mirror[PINNED] = PINNED, {"config.json": "{}", "model.safetensors": "ours"}
     assert hub.fetch("owner/model", PINNED).name == PINNED
 
 
-def test_main_stands_in_only_for_a_revision_that_cannot_be_had(remote, caplog):
-    del remote[PINNED]
-    assert hub.fetch("owner/model", PINNED).name == LATEST
-    assert f"was trained on {PINNED}" in caplog.text
-    with pytest.raises(ModelError, match="Cannot download"):
-        hub.fetch("owner/model", PINNED, exact=True)
+def test_weights_that_were_damaged_in_the_cache_are_refused(remote):
+    (hub.fetch("owner/model") / SHARDS[1]).write_text("zeros")
+    with pytest.raises(ModelError, match=r"damaged. Delete .*models--owner--model"):
+        hub.fetch("owner/model")
+
+
+def test_known_weights_that_were_damaged_on_their_way_to_an_offline_machine_are_refused(mirror, cache):
+    (copy := cache / "snapshots" / PINNED).mkdir(parents=True)
+    (copy / "config.json").write_text("{}")
+    (copy / "model.safetensors").write_text("ourz")
+    with pytest.raises(ModelError, match="damaged"):
+        hub.fetch("owner/model", PINNED)
+
+
+def test_we_know_the_weights_of_every_revision_that_the_packaged_model_names():
+    manifest = json.loads((Path(raincap.__file__).parent / "weights/default/raincap.json").read_bytes())
+    pinned = {
+        (part["name"], part["revision"]) for part in manifest.values() if isinstance(part, dict) and "revision" in part
+    }
+    assert pinned and pinned <= hub.KNOWN_WEIGHTS.keys()
+
+
+@pytest.mark.parametrize("silent", [False, True])
+def test_a_hub_that_does_not_answer_is_not_tried_again(monkeypatch, silent):
+    downloads = []
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: downloads.append(1))
+    monkeypatch.setattr(hub, "_PATIENCE", 0.1)
+    with socket.socket() as port:
+        port.bind(("127.0.0.1", 0))
+        if silent:
+            port.listen()
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{port.getsockname()[1]}")
+        with pytest.raises(ModelError, match=r"Cannot download.*(refused|timed out)"):
+            hub.fetch("owner/model", PINNED)
+    assert not downloads
 
 
 @pytest.mark.parametrize("dangling", [False, True])

@@ -11,6 +11,7 @@ import typer
 
 from raincap import __version__
 from raincap.errors import RaincapError, UsageError, is_out_of_memory, missing_extra
+from raincap.system.cores import limit_numpy
 from raincap.system.storage import NO_ROOM
 
 # In the order of `--help`. Each is the function of its name, in the module of its name.
@@ -43,6 +44,7 @@ def _start(
     ] = False,
 ) -> None:
     logging.basicConfig(format="raincap: %(message)s")
+    limit_numpy()
     if isinstance(sys.stdout, io.TextIOWrapper):  # Results are UTF-8 whatever the locale.
         sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
 

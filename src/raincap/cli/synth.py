@@ -10,6 +10,7 @@ from raincap.cli import common
 from raincap.cluster.session import check_ray
 from raincap.errors import UsageError, report
 from raincap.media.paths import find_images
+from raincap.system.cores import count_cores
 from raincap.system.storage import FOLDER_LOCK, locked_folder
 
 if TYPE_CHECKING:
@@ -88,7 +89,7 @@ def synth(
 def _run(job: "SynthJob", source: "DepthSource", device: str, ray: str | None, workers: int | None) -> int:
     """Returns the number of photos that failed."""
     if ray is None or not job.pending:
-        errors = job.run(source, workers or min(os.cpu_count() or 1, _MOST_WORKERS))
+        errors = job.run(source, workers or min(count_cores(), _MOST_WORKERS))
     else:
         from raincap.cluster.raining import rain_on_ray
 

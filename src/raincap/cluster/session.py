@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -11,6 +10,7 @@ from typing import Any
 from unittest.mock import patch
 
 from raincap.errors import RaincapError, UsageError, import_extra
+from raincap.system.cores import count_cores
 
 _NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DATA_USAGE_DISABLED": "1"}
 # Despite its name, this works on Linux too. Without it Ray finds its own address by opening a socket to a public
@@ -54,16 +54,8 @@ def _start(ray: Any, address: str, workers: int | None) -> None:
             patch("ray._private.node.Node.start_api_server"),
             patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         ):
-            cores = max(workers or 1, _cores())
+            cores = max(workers or 1, count_cores())
             # Where Ray finds a TPU, it asks a metadata server about it.
             ray.init("local", num_cpus=cores, resources={"TPU": 0}, include_dashboard=False, **quiet)
     except Exception as error:  # Ray raises many types, some of them bare.
         raise RaincapError(f"cannot {'start' if address == 'local' else 'reach'} Ray ({address}): {error}") from error
-
-
-def _cores() -> int:
-    """Those that this process may use, which a container's quota or `taskset` makes fewer than the machine's."""
-    from ray._private.utils import get_num_cpus
-
-    allowed = int(get_num_cpus(override_docker_cpu_warning=True))
-    return min(allowed, len(os.sched_getaffinity(0))) if sys.platform == "linux" else allowed

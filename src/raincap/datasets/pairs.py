@@ -15,6 +15,7 @@ from raincap.datasets.records import name_some
 from raincap.errors import DataError, ImageError, UsageError
 from raincap.media.images import load_image, to_float
 from raincap.media.paths import composed, find_images
+from raincap.system.cores import count_cores
 from raincap.weather.equation import Pixels
 from raincap.weather.image_ops import resize
 from raincap.weather.presets import Preset
@@ -130,7 +131,7 @@ def open_pairs(folder: Path) -> StoredPairs:
     else:
         layouts = ", ".join(f"{rainy}/ and {clean}/" for rainy, clean in _TWIN_FOLDERS)
         raise DataError(f"{folder} is not a data set from raincap synth --layers, and has none of: {layouts}.")
-    with ThreadPoolExecutor(_CHECKERS) as pool:
+    with ThreadPoolExecutor(min(_CHECKERS, count_cores())) as pool:
         problems += [problem for found in pool.map(_problems, pairs) for problem in found]
     if problems:
         more = [f"and {len(problems) - _PROBLEMS_SHOWN:,} more"] * (len(problems) > _PROBLEMS_SHOWN)

@@ -10,10 +10,12 @@ from raincap.engines.onnx import OnnxEngine, why_not
 from raincap.errors import UsageError, import_extra
 from raincap.model.choices import ENGINES, Speed, choose
 from raincap.model.folder import ModelFolder
+from raincap.system.cores import limit_numpy
 
 
 def open_engine(folder: ModelFolder, name: str, device: str, speed: Speed, *, captions: bool = True) -> Engine:
     """With `captions` off, only the restorer will be run."""
+    limit_numpy()
     name = choose("engine", name, ENGINES)
     if device == "auto" and (name == "onnx" or not _may_have_gpu()):
         device = "cpu"

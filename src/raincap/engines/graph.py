@@ -100,7 +100,8 @@ def writing(path: Path, *, int8: bool) -> Iterator[Graph]:
 
 
 def _quantise(weight: np.ndarray, rotation: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    rotated = (weight.reshape(-1, len(rotation)) @ rotation).reshape(weight.shape)
+    # Not `@`, whose last bits depend on the count of threads, and would be rounded to other levels.
+    rotated = np.einsum("nk,mk->nm", weight.reshape(-1, len(rotation)), rotation.T.copy()).reshape(weight.shape)
     steps = np.abs(rotated).max(1).clip(1e-20) / _WEIGHT_LEVELS
     return np.rint(rotated / steps[:, None]).astype(np.int8), steps
 

@@ -14,7 +14,7 @@ from typing import cast
 import numpy as np
 
 from raincap.engines.interface import EncoderName, Engine, Layers, RestorerName, Sides
-from raincap.engines.runtime import Session, count_threads, prepared
+from raincap.engines.runtime import Session, prepared
 from raincap.media.filters import bicubic
 from raincap.model import smolvlm
 from raincap.model.choices import Speed
@@ -26,6 +26,7 @@ from raincap.model.sentences import Request, Sentence
 from raincap.model.settings import RestorerSettings, SmolVLMSettings
 from raincap.model.smolvlm import SmolVLMFiles
 from raincap.system import hub
+from raincap.system.cores import count_threads
 
 GRAPHS = Path(__file__).with_name("graphs")
 

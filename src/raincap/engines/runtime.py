@@ -11,7 +11,10 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import xxhash
 from huggingface_hub import constants
+
+from raincap.system.storage import write_atomically
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read on import.
 import onnxruntime
@@ -19,16 +22,8 @@ import onnxruntime
 onnxruntime.disable_telemetry_events()
 
 _FORMAT_VERSION = 1
-_MOST_THREADS = 16
 _UNUSED_DAYS = 30  # A prepared graph that has not been used for so long is deleted when another is made.
 _log = logging.getLogger(__name__)
-
-
-def count_threads() -> int:
-    """OMP_NUM_THREADS, as PyTorch reads it and Ray sets it; or else the cores that this process may use."""
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return int(asked) if asked.isdecimal() and int(asked) else min(cores, _MOST_THREADS)
 
 
 class Session:
@@ -62,22 +57,34 @@ def cache_folder() -> Path:
 
 
 def prepared(identity: object, write: Callable[[Path], None], load: Callable[[Path], Session]) -> Session:
-    """The session of the graph that `write` makes, which is made only once for each `identity`."""
+    """The session of the graph that `write` makes, which is made once for each `identity`, and again if damaged."""
     graph = cache_folder() / f"{hashlib.sha256(ascii((identity, _code())).encode()).hexdigest()[:32]}.onnx"
-    with suppress(Exception):  # It is absent or damaged. ONNX Runtime's errors have no narrower base.
-        session = load(graph)
-        with suppress(OSError):
-            graph.touch()
-        return session
+    checksum = graph.with_suffix(".sum")
+    with suppress(OSError):
+        if checksum.read_bytes() == _checksum(graph):
+            with suppress(OSError):
+                graph.touch()
+            return load(graph)
     try:
         _forget_unused()
         write(graph)
+        write_atomically(checksum, _checksum(graph))
     except OSError as error:
         _log.warning("cannot keep a prepared model in %s (%s), so each start is slower", graph.parent, error.strerror)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             write(graph := Path(scratch, graph.name))
             return load(graph)
     return load(graph)
+
+
+def _checksum(graph: Path) -> bytes:
+    """Of the graph and its weights, since ONNX Runtime takes any bytes for weights. This hash is as quick as a read."""
+    digest = xxhash.xxh3_128()
+    for path in (graph, graph.with_suffix(".data")):
+        with path.open("rb") as file:
+            while block := file.read(1 << 18):
+                digest.update(block)
+    return digest.digest()
 
 
 def _forget_unused() -> None:

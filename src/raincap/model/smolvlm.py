@@ -144,9 +144,8 @@ class SmolVLMFiles:
         """The site's layers as one, with its adapter folded in, if it has one, so that it costs nothing in use."""
         weight, bias = self.checkpoint.linear(*site.layers)
         if f"{site.adapter}.up.weight" in adapters:
-            weight = (
-                weight + (strength * adapters[f"{site.adapter}.up.weight"]) @ adapters[f"{site.adapter}.down.weight"]
-            )
+            up, down = (adapters[f"{site.adapter}.{part}.weight"] for part in ("up", "down"))
+            weight = weight + np.einsum("or,ri->oi", strength * up, down)  # `@` would depend on the count of threads.
         if f"{site.adapter}.up.bias" in adapters:
             bias = bias + strength * adapters[f"{site.adapter}.up.bias"]
         return weight, bias

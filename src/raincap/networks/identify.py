@@ -15,7 +15,7 @@ def identify(name: str, revision: str = "main") -> SmolVLMSettings | Transformer
     local = Path(name).is_dir()
     if local:
         name = str(Path(name).resolve())  # The adapted model must open from any working folder.
-    folder = hub.fetch(name, revision, weights=False, exact=True)
+    folder = hub.fetch(name, revision, weights=False)
     fields = read_config(folder, name)
     smolvlm = fields.get("model_type") in MODEL_TYPES
     if smolvlm:
@@ -27,7 +27,7 @@ def identify(name: str, revision: str = "main") -> SmolVLMSettings | Transformer
         describe(folder, name)
     needs = ["tokenizer.json", "tokenizer_config.json"] if smolvlm else []
     for weights in (False, True):
-        folder = hub.fetch(name, revision, needs, weights=weights, tokenizer=not smolvlm, exact=True)
+        folder = hub.fetch(name, revision, needs, weights=weights, tokenizer=not smolvlm)
     hub.require_files(folder, name, needs, tokenizer=not smolvlm)
     commit = "main" if local else folder.name
     if smolvlm:

@@ -1,12 +1,16 @@
-"""The device that PyTorch runs a network on."""
+"""The device that PyTorch runs a network on. Importing this holds PyTorch to the CPU quota."""
 
 import logging
 
 import torch
 
 from raincap.errors import RaincapError, UsageError
+from raincap.system.cores import count_cores, count_threads
 
 _log = logging.getLogger(__name__)
+
+if count_cores() < torch.get_num_threads():  # PyTorch knows nothing of a container's quota.
+    torch.set_num_threads(count_threads(torch.get_num_threads()))
 
 
 def pooling_device(device: torch.device) -> torch.device:

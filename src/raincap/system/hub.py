@@ -1,18 +1,33 @@
 """Finding a pretrained model's files: on disk if they are there, else by one download from Hugging Face."""
 
+import hashlib
 import json
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import product
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import constants
 
 from raincap.errors import ModelError, RaincapError
+from raincap.system.storage import write_atomically
 
+# The SHA-256 of `model.safetensors` at each revision that raincap's own models name. A mirror may hold only the
+# main branch, which will do if it has the same weights.
+KNOWN_WEIGHTS = {
+    ("HuggingFaceTB/SmolVLM-256M-Instruct", "d039ab0d4b9311b617e8ffec1d06c8464364aeb3"): (
+        "74dea5904032e5ae99a2e0eef5179e6ac0f1dedc3ab0c7c2a5d4d387c843203e"
+    ),
+    ("facebook/dinov2-small", "ed25f3a31f01632728cabb09d1542f84ab7b0056"): (
+        "ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1"
+    ),
+    ("facebook/detr-resnet-50", "1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b"): (
+        "830f5e2eeaada8c8c8281779dcc8ab12833972eb8514ed0a35be6c1d4420ad81"
+    ),
+}
+_PATIENCE = 5  # seconds for the hub's first answer
 _SMALL_FILES = ["config.json", "*_config.json", "token*.json", "chat_template.*"]
 _TOKENIZER_FILES = ["vocab.txt", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"]
 _TOKENIZERS = [("tokenizer.json",), ("vocab.txt",), ("vocab.json", "merges.txt")]  # Any one of these will do.
@@ -31,12 +46,10 @@ def fetch(
     *,
     weights: bool = True,
     tokenizer: bool = False,
-    exact: bool = False,
 ) -> Path:
     """The folder of the model `name`, which may itself be a folder. Only JSON, text and safetensors are fetched.
 
-    With `weights` off the download is small. `tokenizer` takes one in any of its forms. With `exact`, the main
-    branch may not stand in for `revision`.
+    With `weights` off the download is small. `tokenizer` takes one in any of its forms.
     """
     if Path(name).is_dir():
         if weights and (shards := _lacking_shards(Path(name))):
@@ -44,37 +57,82 @@ def fetch(
         return Path(name)
     if Path(name).is_absolute() or name.startswith(".") or name.count("/") > 1:  # No name on the hub is like these.
         raise ModelError(f"{name}: no such folder. If it was moved, give its new path in raincap.json or the recipe.")
-    pinned = _cache_folder(name) / "snapshots" / revision  # Asking the hub's library would add a second to each start.
-    if re.fullmatch("[0-9a-f]{40}", revision) and not _lacking(pinned, needs, weights, tokenizer):
-        return pinned
+    known = KNOWN_WEIGHTS.get((name, revision)) if weights else None
+    for folder in _cached(name, revision, any_revision=bool(known)):
+        whole = not _lacking(folder, needs, weights, tokenizer)  # An interrupted download lacks some files.
+        if whole and (not known or folder.name == revision or _has_weights(folder, known)):
+            break
+    else:
+        patterns = _SMALL_FILES + _TOKENIZER_FILES * tokenizer + ["model*.safetensors*"] * weights
+        folder = _download(name, [revision, "main"] if known else [revision], patterns, announce=weights)
+        require_files(folder, name, needs, weights=weights, tokenizer=tokenizer)
+    if weights:
+        _verify(folder, name, revision, known)
+    return folder
+
+
+def _cached(name: str, revision: str, *, any_revision: bool) -> list[Path]:
+    """Read from the cache's layout, as asking the hub's library would add a second to each start."""
+    branch, snapshots = _cache_folder(name) / "refs" / revision, _cache_folder(name) / "snapshots"
+    commit = branch.read_text().strip() if branch.is_file() else revision
+    return [snapshots / commit, *(sorted(snapshots.glob("*")) if any_revision else ())]
+
+
+def _download(name: str, revisions: Sequence[str], patterns: list[str], *, announce: bool) -> Path:
+    """The first of the revisions that can be had."""
     constants.HF_HUB_DISABLE_TELEMETRY = True
-    patterns = _SMALL_FILES + _TOKENIZER_FILES * tokenizer + ["model*.safetensors*"] * weights
-    revisions = [revision] if exact or revision == "main" else [revision, "main"]  # A mirror may hold only main.
-    failure: Exception | None = None
-    for candidate, offline in product(revisions, (True, False)):
-        if weights and not offline and candidate == revision:
+    try:
+        _knock()
+        if announce:
             _log.warning("downloading %s from Hugging Face; this happens once", name)
-        try:
-            folder = Path(
-                huggingface_hub.snapshot_download(
-                    name, revision=candidate, allow_patterns=patterns, local_files_only=offline
-                )
-            )
-        except Exception as error:  # The hub raises its HTTP client's errors as well as its own.
-            failure = error
-            continue
-        if not _lacking(folder, needs, weights, tokenizer):  # An interrupted download lacks some files.
-            if candidate != revision and revision != folder.name:
-                _log.warning("%s: using revision %s, but the model was trained on %s", name, folder.name, revision)
-            return folder
-        if not offline:
-            require_files(folder, name, needs, weights=weights, tokenizer=tokenizer)
-    cause = str(failure).strip().partition("\n")[0]
-    raise ModelError(
-        f"Cannot download {name} from Hugging Face ({cause.rstrip('.')}). Check the name and your network, unset "
-        f"HF_HUB_OFFLINE, and try again. With no network, copy {_cache_folder(name)} from a machine that has it, "
-        "with `cp -RL` or `rsync -rL`: its files are links, which may lead out of it."
-    ) from failure
+        for revision in revisions[:-1]:
+            with suppress(Exception):
+                return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
+        return Path(huggingface_hub.snapshot_download(name, revision=revisions[-1], allow_patterns=patterns))
+    except Exception as error:  # The hub raises its HTTP client's errors as well as its own.
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise ModelError(
+            f"Cannot download {name} at revision {revisions[0]} from Hugging Face ({cause}). Check the name and your "
+            f"network, unset HF_HUB_OFFLINE, and try again. With no network, copy {_cache_folder(name)} from a machine "
+            "that has it, with `cp -RL` or `rsync -rL`: its files are links, which may lead out of it."
+        ) from error
+
+
+def _knock() -> None:
+    """Raise if the hub gives no answer at all. Its library would go on trying for half a minute."""
+    huggingface_hub.get_session().head(constants.ENDPOINT, timeout=_PATIENCE, follow_redirects=False)
+
+
+def _verify(folder: Path, name: str, revision: str, known: str | None) -> None:
+    """Refuse weights that are not those asked for. The cache names a large file by its SHA-256."""
+    if known and folder.name != revision and not _has_weights(folder, known):
+        raise ModelError(
+            f"Revision {revision} of {name} cannot be downloaded, and the main branch has other weights. "
+            f"Copy {_cache_folder(name)} from a machine that has that revision, with `cp -RL`."
+        )
+    for file in folder.glob("model*.safetensors"):
+        wanted = known or file.resolve().name
+        if re.fullmatch("[0-9a-f]{64}", wanted) and _sha256(file) != wanted:
+            raise ModelError(f"The weights of {name} are damaged. Delete {_cache_folder(name)} to download them again.")
+
+
+def _has_weights(folder: Path, sha256: str) -> bool:
+    return _has(folder, "model.safetensors") and _sha256(folder / "model.safetensors") == sha256
+
+
+def _sha256(path: Path) -> str:
+    """It takes a second or so, and so is noted until the file changes."""
+    status = path.stat()
+    version = ascii((str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    note = Path(constants.HF_ASSETS_CACHE, "raincap", "hashes-v1", hashlib.sha256(version.encode()).hexdigest()[:32])
+    with suppress(OSError):
+        if len(noted := note.read_bytes()) == 32:
+            return noted.hex()
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").digest()
+    with suppress(OSError):
+        write_atomically(note, digest)
+    return digest.hex()
 
 
 def require_files(

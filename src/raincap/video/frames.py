@@ -7,12 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raincap.errors import RaincapError, import_extra
+from raincap.system.cores import count_threads
 
 Picture = NDArray[np.uint8]  # [H, W, 3]
 Plane = NDArray[np.float32]
 
 MAX_PIXELS = 40_000_000  # 8K video has 33 million.
-DECODER_OPTIONS = {"max_pixels": str(MAX_PIXELS)}
+DECODER_OPTIONS = {"max_pixels": str(MAX_PIXELS), "threads": str(count_threads())}
 
 # FFmpeg has many more, and some of those open whatever files and addresses their input names.
 SELF_CONTAINED = (

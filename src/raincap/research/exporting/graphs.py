@@ -17,13 +17,14 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from raincap.engines.runtime import Session, count_threads
+from raincap.engines.runtime import Session
 from raincap.errors import ModelError
 from raincap.networks.backbone import Backbone
 from raincap.networks.gate import Gate
 from raincap.networks.restorer import GRID, Restorer
 from raincap.networks.tensors import to_tensor
 from raincap.research.exporting.equivalents import Equivalents
+from raincap.system.cores import count_threads
 from raincap.weather.api import add_rain
 
 OPSET = 18
