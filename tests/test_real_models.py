@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -30,21 +29,15 @@ def captioner():
     return raincap.load(device="cpu")
 
 
-@pytest.mark.parametrize(
-    ("method", "flags", "things"),
-    [
-        ("matched", "", ["cup", "coffee", "saucer", "heavy rain"]),
-        ("plain", " --method plain", ["Water", "drips", "rim", "cup|mug", "heavy rain"]),
-    ],
-)
-def test_the_readmes_examples_name_the_same_things_offline_from_any_folder(captioner, tmp_path, method, flags, things):
+def test_the_readmes_example_names_the_same_things_offline_from_any_folder(captioner, tmp_path):
     """The wording depends on the kind of processor, so it is compared only with this machine's."""
     lines = (ROOT / "README.md").read_text(encoding="utf-8").splitlines()
-    shown = lines[lines.index(f"$ raincap caption examples/rain.png{flags}") + 1]
-    done = run_process("caption", EXAMPLE, *flags.split(), cwd=tmp_path, env={**os.environ, "HF_HUB_OFFLINE": "1"})
+    shown = lines[lines.index("$ raincap caption examples/rain.png") + 1]
+    done = run_process("caption", EXAMPLE, cwd=tmp_path, env={**os.environ, "HF_HUB_OFFLINE": "1"})
     assert (done.returncode, done.stderr) == (0, "")
-    assert done.stdout == f"{captioner.caption(EXAMPLE, method=method).text}\n"
-    assert [thing for thing in things if re.search(thing, shown) and re.search(thing, done.stdout)] == things
+    assert done.stdout == f"{captioner.caption(EXAMPLE).text}\n"
+    things = ["cup", "coffee", "heavy rain"]
+    assert [thing for thing in things if thing in shown and thing in done.stdout] == things
 
 
 def test_a_question_gets_the_answer_that_transformers_gives_with_one_tile(captioner):

@@ -26,15 +26,10 @@ def ray():
             yield ray
 
 
-@pytest.mark.parametrize(
-    "quota, pinned, workers, cores",
-    [(None, 64, None, 64), (3.5, 64, None, 3), (0.5, 64, None, 1), (None, 4, None, 4), (2, 64, 5, 5)],
-)
-def test_a_local_ray_keeps_to_the_cores_that_it_may_use(quota, pinned, workers, cores, monkeypatch):
+@pytest.mark.parametrize("allowed, workers, cores", [(3, None, 3), (2, 5, 5)])
+def test_a_local_ray_keeps_to_the_cores_that_it_may_use(allowed, workers, cores, monkeypatch):
     asked = {}
-    monkeypatch.setattr("os.cpu_count", lambda: 64)
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(pinned)))
-    monkeypatch.setattr("ray._private.utils._get_docker_cpus", lambda: quota)
+    monkeypatch.setattr("raincap.cluster.session.count_cores", lambda: allowed)
     monkeypatch.setattr("ray.is_initialized", lambda: False)
     monkeypatch.setattr("ray.init", lambda _, **options: asked.update(options))
     monkeypatch.setattr("ray.shutdown", lambda: None)
