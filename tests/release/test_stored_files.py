@@ -126,6 +126,8 @@ def test_a_model_gives_what_it_gave(notes, name):
 def test_a_recipe_means_what_it_meant(notes):
     assert len(notes["recipes"]) >= 7
     for name, settings in notes["recipes"].items():
+        for schedule in filter(None, settings["train"].values()):
+            assert schedule.pop("blend", 1) in (1, {})  # That key is gone. These values did nothing.
         assert_whole(read_recipe(f"recipes/{name}"), settings)
 
 
@@ -134,7 +136,7 @@ def test_a_recipe_means_what_it_meant(notes):
         *(f"smolvlm-{stage}" for stage in ("restorer", "match", "source", "style", "joint")),
         *("local-match", "git-match", "attend-tell-target"),
     ],
-    release=[*(f"smolvlm-{stage}" for stage in ("restorer", "match", "gate", "style", "reader")), "rounds-style"],
+    release=[*(f"smolvlm-{stage}" for stage in ("restorer", "match", "gate", "style", "reader"))],
 )
 def test_a_paused_run_takes_the_step_that_the_release_took(notes, name):
     paused = notes["runs"][name]
@@ -149,15 +151,14 @@ def test_a_paused_run_takes_the_step_that_the_release_took(notes, name):
     assert {record.steps for record in ModelFolder.open(checkpoint.parents[1]).manifest.stages.values()} == {2}
 
 
-def test_paused_rounds_end_in_the_model_that_the_release_made(notes):
-    finished = {file: file.read_bytes() for file in Path("paused/rounds-style/runs/rounds/words").glob("*.safetensors")}
-    run(notes["runs"]["rounds-style"]["command"])
-    assert finished and finished == {file: file.read_bytes() for file in finished}
-    photo = Image.open("photos/images/5.png")
-    ours, theirs = (
-        raincap.load(name, speed="accurate").caption(photo) for name in ("paused/rounds-style", "models/rounds")
-    )
-    assert (ours.text, ours.confidence) == (theirs.text, pytest.approx(theirs.confidence, abs=2e-3))
+def test_a_paused_round_goes_on_by_the_upgrade_step(notes):
+    paused, rounds = notes["runs"]["rounds-style"], "paused/rounds-style/runs/rounds"
+    shared = Path("recipes/rounds.toml").read_text().partition("[round.")[0]
+    own = Path("recipes/rounds.toml").read_text().partition("[round.more]")[2].partition("[round.")[0]
+    Path("more.toml").write_text(own.replace('"words"', f'"{rounds}/words"') + shared)
+    run(f"train all more.toml --captions photos --output {rounds}/more")
+    first, second = read_state(Path(paused["checkpoint"])).history
+    assert (first.step, second.training["loss"]) == (1, pytest.approx(paused["next_loss"], rel=1e-3))
 
 
 def test_a_labels_file_opens():

@@ -1,7 +1,5 @@
 """The joint stage, its losses, and carrying adapters over to another rank."""
 
-import shutil
-
 import numpy as np
 import pytest
 import torch
@@ -20,8 +18,8 @@ from raincap.networks.backbone import load_backbone
 from raincap.networks.tensors import to_square
 from raincap.research.adaptation.adapting import choose_schedule
 from raincap.research.training.losses import agreement_loss, direction_loss
+from raincap.research.training.mixture import Mixture, Sample
 from raincap.research.training.recipe import MixSchedule
-from raincap.research.training.sightings import Sighting, Sightings
 
 JOINT = "{steps = 30, batch = 2, learning_rate = 0.02, sizes = [32, 64], keep = [0.5, 1], validation_photos = 2}"
 
@@ -133,7 +131,7 @@ def test_frozen_blocks_keep_their_adapters_and_the_others_learn(train, tmp_path)
 )
 def test_a_photo_is_mirrored_only_if_its_words_stay_true(caption, question, mirrors, tmp_path):
     item = CaptionedImage("0", tmp_path / "0.jpg", (caption,), "train", {})
-    assert Sighting(item, Labels(questions=[{"question": question, "answer": True}])).mirrors is mirrors
+    assert Sample(item, Labels(questions=[{"question": question, "answer": True}])).mirrors is mirrors
 
 
 @pytest.mark.parametrize(
@@ -143,18 +141,8 @@ def test_a_part_of_a_mix_takes_the_photos_whose_captions_say_its_words(words, dr
     captions = [["Man at work."], ["A cat.", "A woman."], ["A woman's hat and a dog."], ["Many a dogma."]]
     captions += [["Bus no. 5"], ["Bus not 5"]]
     items = [CaptionedImage(str(n), tmp_path / f"{n}.jpg", tuple(each), None, {}) for n, each in enumerate(captions)]
-    sightings = Sightings.mixed(Splits(items, items, []), MixSchedule(steps=1, mix=[{"says": words}]), seed=0)
-    assert {int(each.item.id) for each in sightings.all[: -sightings.held_out]} == drawn
-
-
-def test_a_blend_lies_on_the_line_from_the_start_and_needs_no_new_training(train, joint, tmp_path):
-    shutil.copytree(joint, tmp_path / "blend")
-    assert train(tmp_path / "blend", "--set", "train.joint.blend={match = 0.25, style = 0}") == 0
-    assert train(tmp_path / "start", "--steps", 1, "--set", "train.joint.learning_rate=1e-30") == 0
-    for file, share in {"match.safetensors": 0.25, "style.safetensors": 0}.items():
-        start, blend, end = (load_file(folder / file) for folder in (tmp_path / "start", tmp_path / "blend", joint))
-        for key in start:
-            np.testing.assert_allclose(blend[key], (1 - share) * start[key] + share * end[key], atol=1e-5)
+    mixture = Mixture.mixed(Splits(items, items, []), MixSchedule(steps=1, mix=[{"says": words}]), seed=0)
+    assert {int(each.item.id) for each in mixture.samples[: -mixture.held_out]} == drawn
 
 
 def test_a_paused_run_ends_with_the_same_weights(train, joint, tmp_path):

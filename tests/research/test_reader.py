@@ -143,7 +143,7 @@ def test_a_paused_run_ends_with_the_same_weights(train, trained, tmp_path):
         assert (tmp_path / f"{name}.safetensors").read_bytes() == (trained / f"{name}.safetensors").read_bytes()
 
 
-def test_a_joint_round_learns_from_photos_as_they_came_and_keeps_the_reader(train, trained, tmp_path):
+def test_the_joint_stage_learns_from_photos_as_they_came_and_keeps_the_reader(train, trained, tmp_path):
     joint = f"{{steps = 2, batch = 2, sizes = [32], start_from = '{trained}', mix = [{{photos = 2}}]}}"
     changes = ["--set", f"train={{joint = {joint}}}", "--set", "reader={}"]  # The reader brings its own settings.
     assert train("joint", tmp_path, *changes, "--minutes", 0) == train("joint", tmp_path, *changes) == 0
@@ -154,6 +154,40 @@ def test_a_joint_round_learns_from_photos_as_they_came_and_keeps_the_reader(trai
     )
     assert not torch.equal(before.source("match")["widen0"].up.bias, after.source("match")["widen0"].up.bias)
     assert raincap.load(tmp_path).caption(labelled(100)[0]).weather == "fog"
+
+
+def test_the_packaged_recipe_runs_in_one_command_and_resumes(tiny_smolvlm, tiny_dino, tmp_path, capsys):
+    rows = []
+    for number in range(18):
+        photo, row = labelled(number)
+        photo.save(tmp_path / row["file_name"])
+        row |= {"text": "A woman sits here.", "set": ("weather", "coco", "style")[number % 3], "source": "bdd"}
+        rows.append(row | {"split": "train" if number < 12 else "validation" if number < 15 else "test"})
+    (tmp_path / "metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    changes = [f"backbone.name={tiny_smolvlm}", f"reader={{name='{tiny_dino}', side=28, blocks=[2], feature_size=32}}"]
+    changes += [f"train.{stage}.size=64" for stage in ("restorer", "match", "source")]
+    changes += ["train.restorer.window=32", "train.match.window=32", "train.match.depths=[1]", "train.joint.sizes=[32]"]
+
+    def train(stage, output, *more):
+        options = ["--captions", tmp_path / "metadata.jsonl", "--output", tmp_path / output, "--steps", 2, *more]
+        assert run_in_process("train", stage, "packaged", *options, *(f"--set={each}" for each in changes)) == 0
+        return {file.stem: file.read_bytes() for file in (tmp_path / output).glob("*.safetensors")}
+
+    whole = train("all", "whole")
+    assert whole.keys() == {"restorer", "match", "source", "gate", "style", "reader"}
+    assert ModelFolder.open(tmp_path / "whole").manifest.stages["restorer"].photos == 7  # 8 are clean; 1 is held out.
+    assert raincap.load(tmp_path / "whole").caption(labelled(100)[0]).weather
+    assert train("match", "whole") == whole  # It leaves what the joint stage made of it.
+
+    train("restorer", "paused")
+    assert train("match", "paused")["match"] != whole["match"]
+    train("joint", "paused", "--minutes", 0)
+    assert train("all", "paused") == whole
+
+
+def test_a_fault_in_the_last_mix_is_named_before_any_stage_is_trained(train, tmp_path, capsys):
+    assert train("all", tmp_path, "--set", "train.reader.mix=[{says = 'moon'}]") == 1
+    assert "says 'moon'" in capsys.readouterr().err and not list(tmp_path.rglob("*.safetensors"))
 
 
 def test_training_one_stage_leaves_the_settings_of_the_others(train, trained, tmp_path):

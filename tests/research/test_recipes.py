@@ -3,8 +3,7 @@ import pytest
 from raincap.datasets.captions import CaptionedImage, split_set
 from raincap.errors import DataError, UsageError
 from raincap.model.folder import ModelFolder
-from raincap.model.settings import ModelSettings
-from raincap.research.training.recipe import PACKAGED, RestorationWeights, read_recipe, read_rounds
+from raincap.research.training.recipe import PACKAGED, RestorationWeights, read_recipe
 
 
 @pytest.mark.parametrize(
@@ -23,17 +22,29 @@ from raincap.research.training.recipe import PACKAGED, RestorationWeights, read_
 )
 def test_a_fault_in_a_recipe_is_named(change, named):
     with pytest.raises(DataError, match=named):
-        read_recipe("second", [change])
+        read_recipe("packaged", [change])
 
 
 @pytest.mark.parametrize("change", ["seed", "weather.kind=1"])
 def test_a_malformed_change_is_wrong_usage(change):
     with pytest.raises(UsageError, match="--set"):
-        read_recipe("second", [change])
+        read_recipe("packaged", [change])
 
 
-def test_a_former_name_gives_the_same_recipe():
-    assert read_recipe("default") == read_recipe("second")
+@pytest.mark.parametrize(
+    ("change", "advice"),
+    [
+        ("round.first.seed=1", "a recipe and an --output of its own"),
+        ("only.set=['coco']", "as `where`"),
+        ("stages=['gate']", "Delete the"),
+        ("average_with=other", "keep the better"),
+        ("train.style.blend=0.5", "lower `steps`"),
+        ("train.joint.blend.match=0.5", "lower `steps`"),
+    ],
+)
+def test_a_key_that_is_gone_says_what_to_change(change, advice):
+    with pytest.raises(DataError, match=f"is gone.*{advice}"):
+        read_recipe("packaged", [change])
 
 
 def test_a_recipe_saved_on_windows_reads_the_same(tmp_path):
@@ -61,27 +72,9 @@ def test_steps_caps_every_stage():
     assert {each.steps for each in (stages.target, stages.target.tune, stages.restorer, stages.match)} == {3}
 
 
-def test_the_packaged_recipe_is_the_one_that_made_the_packaged_model():
-    manifest, rounds = ModelFolder.find("default").manifest, read_rounds("packaged")
-    for setting in ModelSettings.model_fields:
-        for recipe in list(rounds.values())[list(rounds).index("real") :]:
-            assert getattr(recipe, setting) == getattr(manifest, setting)
-    assert rounds["final"].backbone.keep == manifest.backbone.keep  # The later rounds take it over with `match`.
-    made_by = {
-        "source": ("unrestored", "source"),
-        "restorer": ("second", "restorer"),
-        "match": ("final", "joint"),
-        "gate": ("real", "gate"),
-        "reader": ("real", "reader"),
-        "style": ("wider", "style"),
-    }
-    assert manifest.stages.keys() == made_by.keys()
-    for name, record in manifest.stages.items():
-        recipe, stored = rounds[made_by[name][0]], dict(record.recipe)
-        schedule = getattr(recipe.train, made_by[name][1])
-        assert (stored.pop("seed"), stored.pop("weather")) == (recipe.seed, recipe.weather)
-        assert schedule.model_validate(stored) == schedule
-        assert record.steps == schedule.steps
+def test_the_packaged_recipe_has_the_networks_of_the_packaged_model():
+    manifest, recipe = ModelFolder.find("default").manifest, read_recipe("packaged")
+    assert all(recipe.shape(part) == manifest.shape(part) for part in ("backbone", "restorer", "reader"))
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import shutil
 
-import numpy as np
 import pytest
 from conftest import draw_scene, run_in_process
 from safetensors.numpy import load_file
@@ -35,15 +34,6 @@ def styled(tmp_path_factory, tiny_model, tiny_recipe):
 @pytest.mark.parametrize("speed", ["accurate", "balanced", "fast", "fastest"])
 def test_the_decoder_learns_the_manner_of_the_captions(styled, speed):
     assert raincap.load(styled, speed=speed).caption(draw_scene(20)[0]).text == "cat sits here ."
-
-
-def test_a_blend_lies_on_the_line_from_the_start_and_needs_no_new_training(styled, tiny_model, tiny_recipe, tmp_path):
-    photos, end = styled.parent / "photos", load_file(styled / "style.safetensors")
-    start = train(tiny_recipe, photos, shutil.copytree(tiny_model, tmp_path / "a"), "steps=1", "learning_rate=1e-30")
-    blend = train(tiny_recipe, photos, shutil.copytree(styled, tmp_path / "b"), "blend=0.25")
-    assert not all(np.allclose(start[key], end[key], atol=0.01) for key in start)
-    for key in start:
-        np.testing.assert_allclose(blend[key], 0.75 * start[key] + 0.25 * end[key], atol=1e-5)
 
 
 def test_a_question_is_answered_by_the_decoder_as_it_was(styled, tiny_model):

@@ -80,7 +80,6 @@ def evaluate(
     from raincap.research.evaluation.rivals import read_rivals
     from raincap.weather.depth_sources import open_depth
 
-    weather = [weather] if isinstance(weather, str) else weather
     twins, unpaired = plan.read_twins(captions, split)
     if twins and (set(weather or ()) - {"none"} or severity or by or images):
         raise UsageError(f"{captions} holds pairs, which take no --weather, --severity, --by or --images.")

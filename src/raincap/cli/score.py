@@ -35,7 +35,7 @@ def score(
     """Score captions against references: BLEU, METEOR, ROUGE-L and CIDEr-D."""
     from raincap.research.evaluation.scoring import as_document, score_files
 
-    files = [results, *([against] if isinstance(against, Path) else against or [])]
+    files = [results, *(against or [])]
     nltk, coco = meteor in (Meteor.NLTK, Meteor.BOTH), meteor in (Meteor.COCO, Meteor.BOTH)
     systems = score_files(files, references, split, meteor=nltk, coco_meteor=coco)
     print(as_document(systems, format), end="")

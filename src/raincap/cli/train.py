@@ -37,12 +37,12 @@ def train(
     stage: Annotated[
         StageChoice,
         typer.Argument(
-            help="all trains each stage of the recipe in turn: restorer, match, gate, style, reader. "
-            "joint trains a finished model's match and style on together. "
+            help="all trains each stage of the recipe in turn. "
+            "joint trains match and style on together. "
             "source matches with no restorer. target trains an attend-and-tell captioner."
         ),
     ],
-    recipe: RecipeName = "default",  # the former name of `second`
+    recipe: RecipeName = "packaged",
     *,
     output: Annotated[Path, typer.Option(metavar="DIR", help="The model folder, shared by all stages.")],
     images: Annotated[
@@ -63,17 +63,15 @@ def train(
     restart: Annotated[bool, typer.Option("--restart", help="Discard this stage and train it anew.")] = False,
 ) -> None:
     """Train one stage of a model, or all of them. Run the same command again to resume it."""
-    from raincap.research.training.recipe import FROM_PAIRS, read_recipe, read_rounds
+    from raincap.research.training.recipe import FROM_PAIRS, read_recipe
 
     if stage not in FROM_PAIRS and (pairs or not captions):
         raise UsageError(f"The {stage.value} stage learns from captions. Give --captions, and no --pairs.")
     if bool(pairs) == bool(images or captions):
         raise UsageError("Give either clean photos (--images or --captions) or --pairs.")
-    rounds = read_rounds(recipe, changes or (), steps) if stage == StageChoice.ALL else {}
-    plan = next(iter(rounds.values()), None) or read_recipe(recipe, changes or (), steps)
+    plan = read_recipe(recipe, changes or (), steps)
     common.check_outputs([output / "raincap.json"], [], overwrite=True)
     from raincap.cli import training_run as run  # These import torch, so a fault in the recipe is named first.
-    from raincap.research.training.rounds import train_rounds
     from raincap.research.training.trainers import train_all, train_stage
 
     with (
@@ -81,14 +79,9 @@ def train(
         run.run_options(minutes, workers, checkpoint_seconds, restart) as options,
     ):
         if captions:
-            sets = [captions] if isinstance(captions, Path) else captions
-            splits, failed = run.readable_splits(sets, images, plan, with_test=False)
-            usable = len(splits.train) + len(splits.validation)
-            if rounds:
-                finished = train_rounds(rounds, splits, output, options, lambda name: run.say(f"round {name}"))
-            else:
-                train_on = train_all if stage == StageChoice.ALL else partial(train_stage, stage.value)
-                finished = train_on(plan, splits, output, options)
+            splits, failed = run.readable_splits(captions, images, plan, with_test=False)
+            train_on = train_all if stage == StageChoice.ALL else partial(train_stage, stage.value)
+            usable, finished = len(splits.train) + len(splits.validation), train_on(plan, splits, output, options)
         else:
             photos, failed = run.readable_pairs(images, pairs, plan)
             usable, finished = len(photos.photos), train_stage(stage.value, plan, photos, output, options)

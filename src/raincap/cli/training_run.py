@@ -59,8 +59,8 @@ def readable(photos: Sequence[Path], *, at_least: int | None = None) -> list[Pat
 def readable_splits(sets: list[Path], images: Path | None, recipe: Recipe, *, with_test: bool) -> tuple[Splits, int]:
     """The splits of captioned sets, joined and without their unreadable photos, and the number of those."""
     parts: list[list[CaptionedImage]] = [[], [], []]
-    for source in sets:
-        splits = split_set(read_captions(source, images=images), recipe.evaluate.test_photos)
+    for captions in sets:
+        splits = split_set(read_captions(captions, images=images), recipe.evaluate.test_photos)
         for part, more in zip(parts, (splits.train, splits.validation, splits.test if with_test else []), strict=True):
             part += more
     items = [item for part in parts for item in part]

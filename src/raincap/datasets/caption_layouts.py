@@ -20,28 +20,28 @@ _SPLIT_TAG = re.compile(r"(?:captions[_-])?(?P<tag>(?P<split>train|validation|va
 _PROBES = 25  # Names tried in a folder before it is passed over, so that a few missing images do no harm.
 
 
-def caption_files(source: Path) -> list[Path]:
+def caption_files(place: Path) -> list[Path]:
     """The file itself, a folder's one caption file, or its one file for each split."""
-    if not source.exists():
-        raise DataError(f"{source} does not exist.")
-    if not source.is_dir():
-        return [source]
-    found = caption_files_under(source)
+    if not place.exists():
+        raise DataError(f"{place} does not exist.")
+    if not place.is_dir():
+        return [place]
+    found = caption_files_under(place)
     if not found:
         raise DataError(
-            f"{source} holds no caption file (metadata.jsonl, metadata.csv, dataset_*.json, captions*.json, "
+            f"{place} holds no caption file (metadata.jsonl, metadata.csv, dataset_*.json, captions*.json, "
             "*.token.txt or annotations/captions_*.json). Name the file itself."
         )
     splits = {split_of_file(path) for path in found}
     if len(found) > 1 and (None in splits or len(splits) < len(found)):
-        raise DataError(f"{source} holds several caption files. Name one of: {name_some(found)}")
+        raise DataError(f"{place} holds several caption files. Name one of: {name_some(found)}")
     return found
 
 
-def caption_files_under(source: Path) -> list[Path]:
+def caption_files_under(place: Path) -> list[Path]:
     """Those in a folder, and in its subfolders for text or for a split."""
-    found = _caption_files_in(source)
-    for folder in _subfolders(source):
+    found = _caption_files_in(place)
+    for folder in _subfolders(place):
         if folder.name.lower() in _TEXT_FOLDERS or _SPLIT_TAG.fullmatch(folder.name.lower()):
             found += _caption_files_in(folder)
     return found

@@ -23,6 +23,10 @@ class CaptionedImage:
     split: str | None = None
     extra: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
+    def has(self, fields: Mapping[str, Any]) -> bool:
+        """Whether each of these fields has that value, or one of that list of values."""
+        return all(self.extra.get(key) in (each if isinstance(each, list) else [each]) for key, each in fields.items())
+
 
 @dataclass(frozen=True)
 class Splits:
@@ -33,14 +37,14 @@ class Splits:
     test: list[CaptionedImage]
 
 
-def read_captions(source: Path, *, images: Path | None = None, split: str | None = None) -> list[CaptionedImage]:
+def read_captions(path: Path, *, images: Path | None = None, split: str | None = None) -> list[CaptionedImage]:
     """Read a caption file, or a folder that holds one, in the file's order.
 
     The images need not exist. Unless `images` names their folder, it is looked for beside the file.
     Empty captions, and images with no other, are left out with a warning. Repeated ids are an error.
     """
     wanted = split_name(split)
-    files = layouts.caption_files(Path(source))
+    files = layouts.caption_files(Path(path))
     present: set[str | None] = set()
     items: list[CaptionedImage] = []
     for file in files:
@@ -66,11 +70,11 @@ def read_captions(source: Path, *, images: Path | None = None, split: str | None
     if wanted and present and wanted not in present:
         splits = sorted(filter(None, present))
         hint = f"It has: {name_some(splits)}." if splits else "It is not divided into splits."
-        raise DataError(f"{source} has no split '{split}'. {hint}")
+        raise DataError(f"{path} has no split '{split}'. {hint}")
     if not items:
-        raise DataError(f"{source} holds no captions.")
+        raise DataError(f"{path} holds no captions.")
     if twice := repeated(item.id for item in items):
-        raise DataError(f"{source} has these ids in more than one split: {name_some(twice)}.")
+        raise DataError(f"{path} has these ids in more than one split: {name_some(twice)}.")
     return items
 
 

@@ -125,11 +125,6 @@ def _row(entry: Entry, captioned: bool) -> dict[str, Any]:
     }
 
 
-def write_layer(path: Path, layer: Pixels, scale: float = 1.0) -> None:
-    """Store 0..`scale` as a 16-bit PNG."""
-    write_levels(path, to_levels(layer, scale))
-
-
 def to_levels(layer: Pixels, scale: float = 1.0) -> NDArray[np.uint16]:
     """0..`scale` in 16 bits, with the channels in OpenCV's order."""
     levels = layer * np.float32(WHITE / scale)

@@ -15,17 +15,18 @@ class Reader(nn.Module):
 
     sharpness: Tensor
 
-    def __init__(self, look_size: int, feature_size: int) -> None:
+    def __init__(self, embedding_size: int, feature_size: int) -> None:
         super().__init__()
-        self.look, self.cell = Standardise(look_size), Standardise(feature_size)
-        self.overall = nn.Linear(look_size, sum(OUTPUTS))
+        # These two standardise the embedding and each feature. Model folders hold them under these names.
+        self.look, self.cell = Standardise(embedding_size), Standardise(feature_size)
+        self.overall = nn.Linear(embedding_size, sum(OUTPUTS))
         self.finder = nn.Sequential(nn.Linear(feature_size, HIDDEN), nn.GELU(), nn.Linear(HIDDEN, len(THINGS)))
         self.register_buffer("sharpness", torch.ones(1 + len(FLAGS)))  # Calibration scales the logits by these.
         nn.init.zeros_(self.overall.weight)
 
-    def forward(self, looks: Tensor, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, embeddings: Tensor, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Logits of fair and each weather [B, 5] and of the flags [B, 4], and each weather's strength [B, 4]."""
-        weather, flags, strength = self.overall(self.look(looks)).split(OUTPUTS, 1)
+        weather, flags, strength = self.overall(self.look(embeddings)).split(OUTPUTS, 1)
         found = self.finder(self.cell(F.layer_norm(features, features.shape[-1:])))
         found = found.logsumexp(1) - math.log(features.shape[1])  # One feature that is sure decides.
         flags = flags.index_add(1, torch.tensor([FLAGS.index(thing) for thing in THINGS], device=flags.device), found)

@@ -11,7 +11,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from raincap.research.training.sightings import Sighting
+from raincap.research.training.mixture import Sample
 from raincap.system.storage import write_atomically
 
 
@@ -48,15 +48,15 @@ class Shards:
             return file.get_slice("maps")[index % self.shard].float()
 
 
-class SightingStore(Shards):
-    """A file for each sighting, so that stages and rounds share what they have in common."""
+class SampleStore(Shards):
+    """A file for each sample, so that stages share what they have in common."""
 
-    def __init__(self, model: Path, sightings: Sequence[Sighting]) -> None:
-        self.sightings = sightings
-        digests = (hashlib.sha256((self.depends_on(each) + each.key()).encode()).hexdigest() for each in sightings)
-        super().__init__(model, [each.item.path for each in sightings], digests)
+    def __init__(self, model: Path, samples: Sequence[Sample]) -> None:
+        self.samples = samples
+        digests = (hashlib.sha256((self.depends_on(each) + each.key()).encode()).hexdigest() for each in samples)
+        super().__init__(model, [each.item.path for each in samples], digests)
 
-    def depends_on(self, sighting: Sighting) -> str:
+    def depends_on(self, sample: Sample) -> str:
         """Beside its pixels."""
         raise NotImplementedError
 

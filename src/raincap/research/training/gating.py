@@ -12,36 +12,36 @@ from raincap.engines.torch import TorchEngine
 from raincap.model.folder import ModelFolder
 from raincap.networks.gate import Gate, clues_of
 from raincap.networks.tensors import within
-from raincap.research.training.feature_store import SightingStore
+from raincap.research.training.feature_store import SampleStore
 from raincap.research.training.losses import squared_weights, structure_loss
+from raincap.research.training.mixture import Sample
 from raincap.research.training.recipe import GateSchedule
-from raincap.research.training.sightings import Sighting
 from raincap.research.training.stage import Batch, Losses, Progress, Stage
 
 _WORTH_IT = 0.05  # Restoring helps if it brings the structure loss to the clean photo down by this much.
 
 
-class Clues(SightingStore):
+class Clues(SampleStore):
     """The gate's clues, and last whether restoring helped. It cannot be known to help a photo as it came."""
 
-    def __init__(self, folder: ModelFolder, sightings: Sequence[Sighting]) -> None:
+    def __init__(self, folder: ModelFolder, samples: Sequence[Sample]) -> None:
         require_method(folder, "matched")
         engine = TorchEngine(folder, torch.device("cpu"))
         self.restorers = [engine.restorer(stage) for stage in ("match", "restorer") if folder.has(stage)]
         self.side, self.weights = engine.sides.target, (folder.digest("match"), folder.digest("restorer"))
-        super().__init__(folder.path, sightings)
+        super().__init__(folder.path, samples)
 
-    def depends_on(self, sighting: Sighting) -> str:
+    def depends_on(self, sample: Sample) -> str:
         return repr(("clues", self.weights, self.side))
 
     def compute(self, number: int, device: torch.device) -> Tensor:
         """The restorers of `matched` and of `derain` share the gate, so each sees about half of the photos."""
-        sighting = self.sightings[number]
-        rainy = within(sighting.shown(), self.side)
+        sample = self.samples[number]
+        rainy = within(sample.shown(), self.side)
         restorer = self.restorers[int(self.files[number].stem, 16) % len(self.restorers)]
         estimate, gain = restorer(rainy), torch.zeros(())
-        if sighting.weather:
-            clean = within(sighting.clean(), self.side)
+        if sample.weather:
+            clean = within(sample.clean(), self.side)
             gain = structure_loss(rainy, clean) - structure_loss(estimate.restored.clamp(0, 1), clean)
         return torch.cat([clues_of(rainy, estimate), (gain >= _WORTH_IT)[None]])[None]
 

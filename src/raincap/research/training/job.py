@@ -1,6 +1,6 @@
 """One stage of a recipe in a model folder: whether it may start there, what it takes over, and what it saves."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, cast, get_args
 
@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from raincap.errors import TrainingError
-from raincap.model.folder import MANIFEST, Manifest, ModelFolder, StageName
+from raincap.model.folder import MANIFEST, Manifest, ModelFolder, StageName, StageRecord
 from raincap.model.settings import ModelSettings
 from raincap.networks.stored_weights import arrays_of
 from raincap.research.training.checkpoint import checkpoint_file, digest
@@ -50,17 +50,22 @@ class Job(Driver):
         self.schedule: Any = getattr(recipe.train, name)
         if self.schedule is None:
             raise TrainingError(f"The recipe has no [train.{name}] section.")
+        origin = name == "joint" and self.schedule.start_from
+        if origin and ModelFolder.find(origin).path.resolve() == output.resolve():
+            raise TrainingError(f"{output} is the model to start from, which must stay as it is. Use another --output.")
         super().__init__(output, recipe.seed, recipe.weather, options)
         self.dtype = getattr(torch, recipe.store_as)
+        joint = recipe.train.joint
         # The joint stage takes from a start of its own, and refits as it does so.
-        if recipe.start_from and not recipe.train.joint and not (output / MANIFEST).exists():
+        if recipe.start_from and not (joint and joint.start_from) and not (output / MANIFEST).exists():
             start = ModelFolder.find(recipe.start_from)
             stages = [stage for stage in start.manifest.stages if not getattr(recipe.train, stage)]
             _require_fit(start, stages, recipe, "Use the same settings.")
             self.take(start, stages)
         self.folder = self._open()
         trained = [stage for stage in self.written if self.folder.has(stage)]
-        goes_on = name == "style" and recipe.train.joint  # from the weights that it replaces, so they are not lost
+        # These go on from the weights that they replace, so those are not lost.
+        goes_on = joint and (name == "style" or (name == "joint" and not joint.start_from and trained == ["match"]))
         if options.restart:
             self.discard(name)
             self.discard(f"{name}-tune")
@@ -71,7 +76,7 @@ class Job(Driver):
         return {
             "seed": self.seed,
             "weather": None if self.name == "target" else self.weather,
-            **stage.schedule.model_dump(mode="json", exclude={"tune", "validate_every", "blend"}),
+            **stage.schedule.model_dump(mode="json", exclude={"tune", "validate_every"}),
             **{part: self.recipe.shape(part) for part in _SHAPED_BY[self.written[0]]},
             "the photos": digest([photo.name for photo in photos]),
             "what it builds on": list(builds_on),
@@ -82,21 +87,18 @@ class Job(Driver):
         self.resume(run_name, stage, self.identity(stage, photos, builds_on))
         return self.train()
 
-    def save(self, weights: nn.Module, name: StageName | None = None, **fields: Any) -> None:
-        """By default, as the job's own stage. `fields` go into the manifest."""
-        record = self.record(self.schedule)
-        self.once(lambda: self._open(**fields).save(arrays_of(weights, self.dtype), name or self.written[0], record))
-
-    def take(
-        self, start: ModelFolder, stages: Sequence[StageName], refitted: Mapping[StageName, nn.Module] | None = None
+    def save(
+        self, weights: nn.Module, name: StageName | None = None, record: StageRecord | None = None, **fields: Any
     ) -> None:
-        """Those of `stages` that `start` has and the folder lacks. `refitted` weights stand in for the start's own."""
+        """By default, as the job's own stage and with its record. `fields` go into the manifest."""
+        arrays, record = arrays_of(weights, self.dtype), record or self.record(self.schedule)
+        self.once(lambda: self._open(**fields).save(arrays, name or self.written[0], record))
+
+    def take(self, start: ModelFolder, stages: Sequence[StageName]) -> None:
+        """Those of `stages` that `start` has and the folder lacks."""
 
         def write() -> None:
             folder = self._open()
-            for stage, weights in (refitted or {}).items():
-                if not folder.has(stage):
-                    folder = folder.save(arrays_of(weights, self.dtype), stage, start.manifest.stages[stage])
             copy_stages(start, [stage for stage in stages if start.has(stage) and not folder.has(stage)], folder)
 
         self.once(write)

@@ -11,8 +11,8 @@ from raincap.networks.backbone import MatchedEncoder
 from raincap.networks.smolvlm_backbone import Prediction, SmolVLM
 from raincap.networks.tensors import enlarge, to_square
 from raincap.research.training.losses import agreement_loss, direction_loss, feature_loss, restoration_losses
+from raincap.research.training.mixture import Mixture, Sample
 from raincap.research.training.recipe import JointSchedule
-from raincap.research.training.sightings import Sighting, Sightings
 from raincap.research.training.stage import Batch, Losses, Progress, Stage
 from raincap.research.training.styling import word_losses
 from raincap.weather.presets import Preset, find_preset
@@ -28,11 +28,11 @@ class JointStage(Stage):
     schedule: JointSchedule
 
     def __init__(
-        self, encoder: MatchedEncoder, style: nn.Module, backbone: SmolVLM, shown: Sightings, schedule: JointSchedule
+        self, encoder: MatchedEncoder, style: nn.Module, backbone: SmolVLM, mixture: Mixture, schedule: JointSchedule
     ) -> None:
-        super().__init__(len(shown.all), schedule, shown.held_out)
+        super().__init__(len(mixture.samples), schedule, mixture.held_out)
         self.trained = nn.ModuleDict({"match": encoder, "style": style})
-        self.backbone, self.sightings = backbone, shown.all
+        self.backbone, self.samples = backbone, mixture.samples
         if schedule.frozen_blocks:
             backbone.freeze_first(encoder.source, schedule.frozen_blocks)
 
@@ -45,7 +45,7 @@ class JointStage(Stage):
 
     def forward(self, batch: Batch, progress: Progress) -> Losses:
         each = [
-            self._losses(self.sightings[index], np.random.default_rng(seed), batch["index"].device)
+            self._losses(self.samples[index], np.random.default_rng(seed), batch["index"].device)
             for index, seed in zip(batch["index"].tolist(), batch["seed"].tolist(), strict=True)
         ]
         names, nothing = self._names(), torch.zeros((), device=batch["index"].device)
@@ -57,23 +57,23 @@ class JointStage(Stage):
         words = ["captions", "clear_captions", *["answers"] * self.backbone.settings.answers]
         return ["loss", *restoring, "direction", "agreement", "features", *words]
 
-    def _losses(self, sighting: Sighting, rng: np.random.Generator, device: torch.device) -> Losses:
-        photo = load_image(sighting.item.path, at_least=self.backbone.input_size)
-        if sighting.weather:
-            return self._in_added_weather(photo, sighting, find_preset(sighting.weather), rng, device)
-        side, view = self.backbone.seen_at(sighting.speed, float(rng.choice(self.schedule.keep)))
-        if self.training and sighting.mirrors and rng.random() < 0.5:
+    def _losses(self, sample: Sample, rng: np.random.Generator, device: torch.device) -> Losses:
+        photo = load_image(sample.item.path, at_least=self.backbone.input_size)
+        if sample.weather:
+            return self._in_added_weather(photo, sample, find_preset(sample.weather), rng, device)
+        side, view = self.backbone.seen_at(sample.speed, float(rng.choice(self.schedule.keep)))
+        if self.training and sample.mirrors and rng.random() < 0.5:
             photo = ImageOps.mirror(photo)
         source = self.trained.get_submodule("match.source")
-        return self._words(self.backbone.encode(to_square(photo, side).to(device), source, view), sighting)[0]
+        return self._words(self.backbone.encode(to_square(photo, side).to(device), source, view), sample)[0]
 
-    def _words(self, features: Tensor, sighting: Sighting) -> tuple[Losses, Prediction]:
-        terms, said = word_losses(self.backbone, self.trained.get_submodule("style"), features[0], sighting)
+    def _words(self, features: Tensor, sample: Sample) -> tuple[Losses, Prediction]:
+        terms, said = word_losses(self.backbone, self.trained.get_submodule("style"), features[0], sample)
         total = self.schedule.captions * terms["captions"] + self.schedule.questions * terms["answers"]
         return {"loss": total, **terms}, said
 
     def _in_added_weather(
-        self, photo: Image.Image, sighting: Sighting, weather: Preset, rng: np.random.Generator, device: torch.device
+        self, photo: Image.Image, sample: Sample, weather: Preset, rng: np.random.Generator, device: torch.device
     ) -> Losses:
         schedule, encoder = self.schedule, self.trained.get_submodule("match")
         size = int(rng.choice(schedule.sizes))
@@ -83,15 +83,15 @@ class JointStage(Stage):
             estimate = encoder.get_submodule("restorer")(truth["rainy"])  # Eq. 9
         losses = restoration_losses(estimate, truth, schedule.losses)
 
-        side, view = self.backbone.seen_at(sighting.speed, float(rng.choice(schedule.keep)))
+        side, view = self.backbone.seen_at(sample.speed, float(rng.choice(schedule.keep)))
         restored = enlarge(estimate.restored.clamp(0, 1), side)
         source = self.backbone.encode(restored, encoder.get_submodule("source"), view)  # Eq. 10
         with torch.no_grad():
             target = self.backbone.encode_clear(to_square(photo, self.backbone.input_size).to(device))
-        words, said = self._words(source, sighting)
+        words, said = self._words(source, sample)
         learns_clear = self.training and rng.random() < schedule.clear
         with torch.set_grad_enabled(learns_clear):
-            clear, said_of_clear = self._words(target, sighting)
+            clear, said_of_clear = self._words(target, sample)
         terms = {
             "direction": direction_loss(source, target),
             "agreement": agreement_loss(said.logits, said_of_clear.logits),

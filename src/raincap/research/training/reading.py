@@ -16,28 +16,28 @@ from raincap.facts import FAIR, WEATHERS
 from raincap.model.folder import ModelFolder
 from raincap.model.reader import FLAGS, THINGS
 from raincap.networks.reader_head import Reader
-from raincap.research.training.feature_store import SightingStore
+from raincap.research.training.feature_store import SampleStore
 from raincap.research.training.losses import squared_weights
+from raincap.research.training.mixture import Mixture, Sample
 from raincap.research.training.recipe import ReaderSchedule
-from raincap.research.training.sightings import Sighting, Sightings
 from raincap.research.training.stage import Batch, Losses, Progress, Stage
 
-# Shares of the learning rate. The look has thousands of inputs, and the bias of a rare tag has far to go.
+# Shares of the learning rate. The embedding has thousands of inputs, and the bias of a rare tag has far to go.
 _RATES = {"overall.weight": 0.08, "overall.bias": 15.0}
 _SHARPNESSES = torch.logspace(-0.3, 0.3, 25)
 
 
-class Looks(SightingStore):
-    def __init__(self, folder: ModelFolder, sightings: Sequence[Sighting]) -> None:
+class Embeddings(SampleStore):
+    def __init__(self, folder: ModelFolder, samples: Sequence[Sample]) -> None:
         self.settings = folder.manifest.reader
         self.engine = open_engine(folder, "auto", "auto", "balanced")
-        super().__init__(folder.path, sightings)
+        super().__init__(folder.path, samples)
 
-    def depends_on(self, sighting: Sighting) -> str:
+    def depends_on(self, sample: Sample) -> str:
         return repr(self.settings)
 
     def compute(self, number: int, device: torch.device) -> Tensor:
-        return torch.from_numpy(look_at(self.engine, self.sightings[number].shown()))
+        return torch.from_numpy(look_at(self.engine, self.samples[number].shown()))
 
 
 class ReaderStage(Stage):
@@ -46,18 +46,18 @@ class ReaderStage(Stage):
     schedule: ReaderSchedule
     trained: Reader
 
-    def __init__(self, sightings: Sightings, looks: Tensor, features: Tensor, schedule: ReaderSchedule) -> None:
-        """`features` are those of the sightings that are encoded, in order."""
-        super().__init__(len(looks), schedule, sightings.held_out)
-        encoded = torch.tensor([each.encoded for each in sightings.all])
-        self.looks, self.features, self.feature_of = looks, features, (encoded.cumsum(0) - 1).clamp(min=0)
-        self.truth = torch.tensor([_truth(each.labels, each.encoded) for each in sightings.all])
+    def __init__(self, mixture: Mixture, embeddings: Tensor, features: Tensor, schedule: ReaderSchedule) -> None:
+        """`features` are those of the samples that are encoded, in order."""
+        super().__init__(len(embeddings), schedule, mixture.held_out)
+        encoded = torch.tensor([each.encoded for each in mixture.samples])
+        self.embeddings, self.features, self.feature_of = embeddings, features, (encoded.cumsum(0) - 1).clamp(min=0)
+        self.truth = torch.tensor([_truth(each.labels, each.encoded) for each in mixture.samples])
         if self.truth[: self.rest].isnan().all(0)[: 1 + len(FLAGS)].any():
             raise TrainingError(f"The reader needs photos labelled with each of: weather, {', '.join(FLAGS)}.")
         share = self.truth[: self.rest, 1:-1].nanmean(0).clamp(0.01, 0.99)
         self.weights = ((1 - share) / share) ** schedule.balance
-        self.trained = Reader(looks.shape[1], features.shape[2])
-        self.trained.look.fit(looks[: self.rest])
+        self.trained = Reader(embeddings.shape[1], features.shape[2])
+        self.trained.look.fit(embeddings[: self.rest])
         self.trained.cell.fit(
             F.layer_norm(features[: int(encoded[: self.rest].sum())], features.shape[2:]).flatten(0, 1)
         )
@@ -69,7 +69,7 @@ class ReaderStage(Stage):
         return self._rows(self.place(index, validation))
 
     def forward(self, batch: Batch, progress: Progress) -> Losses:
-        weather, flags, strengths = self.trained(batch["looks"], batch["features"])
+        weather, flags, strengths = self.trained(batch["embeddings"], batch["features"])
         kind, strength = batch["truth"][:, 0], batch["truth"][:, -1]
         errors = strengths.gather(1, (kind.nan_to_num().long() - 1).clamp(min=0)[:, None])[:, 0] - strength.nan_to_num()
         terms = dict(zip(("weather", *FLAGS), self._surprises(weather, flags, batch["truth"]), strict=True))
@@ -83,7 +83,7 @@ class ReaderStage(Stage):
         """Temperature scaling (Guo et al., 2017) of the weather and each flag on held-out photos; then the caution."""
         held_out = self._rows(slice(self.rest, None))
         self.trained.cpu().sharpness.fill_(1)
-        weather, flags, _ = self.trained(held_out["looks"], held_out["features"])
+        weather, flags, _ = self.trained(held_out["embeddings"], held_out["features"])
         costs = torch.stack([self._surprises(by * weather, by * flags, held_out["truth"]) for by in _SHARPNESSES])
         self.trained.sharpness.copy_(_SHARPNESSES[costs.argmin(0)].where(costs.amax(0) > 0, 1))
         bias, sharpness, night = self.trained.overall.bias, self.trained.sharpness, FLAGS.index("night")
@@ -92,7 +92,7 @@ class ReaderStage(Stage):
 
     def _rows(self, places: int | slice) -> Batch:
         features = self.features[self.feature_of[places]]
-        return {"looks": self.looks[places], "features": features, "truth": self.truth[places]}
+        return {"embeddings": self.embeddings[places], "features": features, "truth": self.truth[places]}
 
     def _surprises(self, weather: Tensor, flags: Tensor, truth: Tensor) -> Tensor:
         """The mean cross-entropy of the weather, and of each flag."""

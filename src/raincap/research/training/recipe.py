@@ -1,10 +1,9 @@
 """Recipes: TOML files that say what to train, and how."""
 
-import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -23,8 +22,16 @@ from raincap.model.settings import ModelSettings, Settings, TokenShare, explain
 from raincap.weather.presets import find_preset
 
 PACKAGED = Path(__file__).parents[2] / "recipes"
-FORMER_NAMES = {"default": "second"}  # of packaged recipes
-_Kind = TypeVar("_Kind", bound="Recipe")
+Fields = dict[str, str | bool | int | list[str | bool | int]]  # of a caption file: a value for each, or a choice
+
+_GONE_KEYS = {
+    "round": "Give each round a recipe and an --output of its own, with `start_from` naming the model before it. "
+    "A paused round goes on if that --output is its folder in runs/rounds",
+    "stages": "Delete the [train.STAGE] sections that you do not want",
+    "only": "Put it in each stage, or each part of a mix, as `where`",
+    "average_with": "Delete it, and keep the better of the two models",
+    "blend": "Delete it. To stay nearer the start, lower `steps` or `learning_rate`",
+}
 
 
 def _known_weather(name: str) -> str:
@@ -52,6 +59,7 @@ class Schedule(Settings):
 
 
 class PairSchedule(Schedule):
+    where: Fields = Field(default_factory=dict)  # Of a captioned set, only these photos are clean enough to rain on.
     size: int = Field(default=256, ge=16)  # Photos are resized to this square.
     window: int | None = Field(default=None, ge=16)  # A random square of this side is trained on.
 
@@ -93,7 +101,7 @@ class MatchSchedule(PairSchedule):
 class Part(Settings):
     """Some of a captioned set's photos, and how they are shown."""
 
-    where: dict[str, str | bool | int] = Field(default_factory=dict)  # those whose metadata has these values
+    where: Fields = Field(default_factory=dict)  # those whose metadata has these values
     says: str = ""  # and whose captions have this word or phrase
     photos: PositiveInt | None = None  # at most so many of them, drawn at random
     side: int | None = Field(default=None, ge=16)  # Their longer side is resized to this.
@@ -117,7 +125,7 @@ class GateSchedule(MixSchedule):
 
 class ReaderSchedule(MixSchedule):
     mix: tuple[Part, ...] = Field(default=(Part(),), min_length=1)
-    # On the squares of the weights that read the look, and of those that read the features.
+    # On the squares of the weights that read DINOv2's embedding, and of those that read the features.
     look_penalty: NonNegativeFloat = 0.1
     penalty: NonNegativeFloat = 3e-3
     balance: float = Field(default=0.35, ge=0, le=1)  # A rare flag weighs its odds against, to this power.
@@ -130,7 +138,6 @@ class StyleSchedule(MixSchedule):
 
     start_from: str | None = None  # a model, by name or folder, whose style is the starting point
     questions: NonNegativeFloat = 0.5  # the weight of the yes-or-no questions, if `backbone.answers` is set
-    blend: float = Field(default=1.0, ge=0, le=1)  # the share of the change from the start that is saved
     # These two are for a schedule with no mix.
     # Photos are encoded at each of these speeds in turn, so that one decoder serves them all.
     speeds: tuple[Speed, ...] = Field(default=("fast",), min_length=1)
@@ -140,7 +147,8 @@ class StyleSchedule(MixSchedule):
 class JointSchedule(MixSchedule):
     """Goes on from a model's `matched` and style, on captioned photos."""
 
-    start_from: str = "default"  # a model, by name or folder. Its adapters may be of other ranks, or fewer.
+    # A model, by name or folder, whose adapters may be of other ranks. "" is this recipe's own match stage.
+    start_from: str = "default"
     # Each photo gets its weather at one of these sides, and is encoded with one of these shares of its tokens.
     sizes: tuple[Annotated[int, Field(ge=16)], ...] = Field(default=(256,), min_length=1)
     keep: tuple[TokenShare, ...] = Field(default=(1.0,), min_length=1)
@@ -153,8 +161,6 @@ class JointSchedule(MixSchedule):
     clear: float = Field(default=0.3, ge=0, le=1)  # This share of the photos also teach the style their clear features.
     restorer_rate: NonNegativeFloat = 1.0  # the restorer's learning rate, as a share of the adapters'
     frozen_blocks: NonNegativeInt = 0  # The encoder's adapters stay as they are up to this block, which saves time.
-    # The saved weights of each part lie this share of the way from the start's to the trained ones. By default, 1.
-    blend: dict[Literal["match", "style"], Annotated[float, Field(ge=0, le=1)]] = Field(default_factory=dict)
 
 
 class CaptionSchedule(Schedule):
@@ -209,57 +215,13 @@ class Recipe(ModelSettings):
     evaluate: Evaluation = Evaluation()
 
 
-class Round(Recipe):
-    """A section `[round.NAME]`. Where it names a model, it may name an earlier round."""
-
-    train: Stages = Stages()
-    only: dict[str, list[str | bool | int]] = Field(default_factory=dict)  # Use the photos with one of these values.
-    stages: list[str] | None = None  # Leave out the other sections of `train`.
-    average_with: str | None = None  # Train nothing, but give `start_from` the mean of its style and this model's.
-
-    @model_validator(mode="after")
-    def _does_one_thing(self) -> Self:
-        trains = [name for name, section in self.train if section]
-        if self.average_with and (trains or not self.start_from):
-            raise ValueError("average_with needs a start_from, and no train section")
-        if missing := set(self.stages or ()) - set(trains):
-            raise ValueError(f"stages: there is no section train.{min(missing)}")
-        return self
-
-
 def read_recipe(recipe: str | Path, changes: Sequence[str] = (), steps: int | None = None) -> Recipe:
     """Read the packaged recipe of that name, or else the file at that path.
 
     Each of `changes` is "dotted.key=value". `steps` caps the steps of every stage.
     """
-    path, fields = _read(recipe, changes)
-    if "round" in fields:
-        raise UsageError(f"{path} is a recipe of several rounds, which only `raincap train all` runs.")
-    return _checked(Recipe, fields, steps, str(path))
-
-
-def read_rounds(recipe: str | Path, changes: Sequence[str] = (), steps: int | None = None) -> dict[str, Round]:
-    """Like `read_recipe`, but the recipe's rounds in order, if it has any.
-
-    A round takes the keys that it lacks from the top of the file, or else from the `recipe` that it names.
-    """
-    path, shared = _read(recipe, changes)
-    sections, rounds = shared.pop("round", {}), {}
-    if not isinstance(sections, dict) or not all(isinstance(each, dict) for each in sections.values()):
-        raise DataError(f"{path}: give each round a section [round.NAME].")
-    for name, own in sections.items():
-        if not re.fullmatch(r"[a-z0-9_-]+", name):
-            raise DataError(f"{path}: the round {name!r} names a folder, so it may have only a-z, 0-9, _ and -.")
-        given = _read(str(own.pop("recipe")), (), path.parent)[1] if "recipe" in own else shared
-        read = _checked(Round, _merged(given, own), steps, f"{path}: round {name}")
-        kept = {stage: section for stage, section in read.train if read.stages is None or stage in read.stages}
-        rounds[name] = read.model_copy(update={"train": Stages(**kept)})
-    return rounds
-
-
-def _read(recipe: str | Path, changes: Sequence[str], folder: Path = Path()) -> tuple[Path, dict[str, Any]]:
     packaged = {file.stem: file for file in sorted(PACKAGED.glob("*.toml"))}
-    path = packaged.get(FORMER_NAMES.get(str(recipe), str(recipe)), folder / recipe)
+    path = packaged.get(str(recipe), Path(recipe))
     if not path.is_file():
         raise DataError(f"{path}: no such recipe. Give a TOML file, or one of: {', '.join(packaged)}.")
     try:
@@ -268,21 +230,13 @@ def _read(recipe: str | Path, changes: Sequence[str], folder: Path = Path()) -> 
         raise DataError(f"{path}: not a UTF-8 TOML file: {error}") from error
     for change in changes:
         _apply(change, fields)
-    return path, fields
-
-
-def _checked(kind: type[_Kind], fields: dict[str, Any], steps: int | None, place: str) -> _Kind:
     try:
-        read = kind.model_validate(fields)
-        return read if steps is None else kind.model_validate(_capped(read.model_dump(), steps))
+        read = Recipe.model_validate(fields)
     except ValidationError as error:
-        raise DataError(f"{place}: {explain(error)}") from error
-
-
-def _merged(given: Any, own: Any) -> Any:
-    if isinstance(given, dict) and isinstance(own, dict):
-        return given | {key: _merged(given.get(key), value) for key, value in own.items()}
-    return own
+        unknown = {fault["loc"][-1] for fault in error.errors() if fault["type"] == "extra_forbidden"}
+        advice = "".join(f". `{key}` is gone. {what}" for key, what in _GONE_KEYS.items() if key in unknown)
+        raise DataError(f"{path}: {explain(error)}{advice}") from error
+    return read if steps is None else Recipe.model_validate(_capped(read.model_dump(), steps))
 
 
 def _apply(change: str, fields: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from raincap.datasets.captions import CaptionedImage
+from raincap.datasets.captions import Splits
 from raincap.datasets.labels import read_labels
 from raincap.engines import open_engine
 from raincap.engines.methods import Method, Prepared
@@ -17,10 +17,10 @@ from raincap.model.folder import ModelFolder
 from raincap.model.pixels import to_square
 from raincap.model.settings import ModelSettings
 from raincap.networks.smolvlm_backbone import Prediction, SmolVLM
-from raincap.research.training.feature_store import SightingStore
+from raincap.research.training.feature_store import SampleStore
 from raincap.research.training.losses import answer_loss
-from raincap.research.training.recipe import StyleSchedule
-from raincap.research.training.sightings import Sighting, Sightings
+from raincap.research.training.mixture import Mixture, Sample
+from raincap.research.training.recipe import Recipe, StyleSchedule
 from raincap.research.training.stage import Batch, Losses, Progress, Stage
 
 
@@ -31,49 +31,49 @@ def smolvlm_of(model: ModelSettings, speed: Speed = "accurate") -> SmolVLM:
     return SmolVLM(model.backbone, speed).eval()
 
 
-class SceneFeatures(SightingStore):
+class SceneFeatures(SampleStore):
     """`matched`'s features [L, D]. A model with a gate restores only the photos that had weather added."""
 
-    def __init__(self, folder: ModelFolder, sightings: Sequence[Sighting]) -> None:
+    def __init__(self, folder: ModelFolder, samples: Sequence[Sample]) -> None:
         self.folder, self.gate, self.match = folder, folder.digest("gate"), folder.digest("match")
-        speeds = {each.speed for each in sightings}
+        speeds = {each.speed for each in samples}
         self.methods = {speed: Method(open_engine(folder, "auto", "auto", speed), "matched") for speed in speeds}
         self.encoders = {speed: (each.engine.encoder_id("match"), each.side) for speed, each in self.methods.items()}
-        super().__init__(folder.path, sightings)
+        super().__init__(folder.path, samples)
 
-    def depends_on(self, sighting: Sighting) -> str:
-        restoring = None if self._as_it_came(sighting) else (self.gate, self.folder.manifest.clear_below)
-        return repr((self.match, self.encoders[sighting.speed], restoring))
+    def depends_on(self, sample: Sample) -> str:
+        restoring = None if self._as_it_came(sample) else (self.gate, self.folder.manifest.clear_below)
+        return repr((self.match, self.encoders[sample.speed], restoring))
 
     def compute(self, number: int, device: torch.device) -> Tensor:
-        sighting = self.sightings[number]
-        method, photo = self.methods[sighting.speed], sighting.shown()
-        as_it_came = self._as_it_came(sighting)
+        sample = self.samples[number]
+        method, photo = self.methods[sample.speed], sample.shown()
+        as_it_came = self._as_it_came(sample)
         prepared = Prepared(to_square(photo, method.side), "match") if as_it_came else method.prepare(photo)
         return torch.from_numpy(method.encode([prepared]))
 
-    def _as_it_came(self, sighting: Sighting) -> bool:
-        return bool(self.gate) and sighting.weather is None
+    def _as_it_came(self, sample: Sample) -> bool:
+        return bool(self.gate) and sample.weather is None
 
 
-def each_once(items: Sequence[CaptionedImage], schedule: StyleSchedule, weather: str, seed: int) -> Sightings:
+def each_once(splits: Splits, schedule: StyleSchedule, recipe: Recipe) -> Mixture:
     """For a schedule with no mix: every photo, at each of the speeds in turn, and most of them in weather."""
-    sightings = []
+    items, samples = [*splits.train, *splits.validation], []
     for index, (item, labels) in enumerate(zip(items, read_labels(items), strict=True)):
-        clear = np.random.default_rng([seed, index]).random() < schedule.clear
+        clear = np.random.default_rng([recipe.seed, index]).random() < schedule.clear
         speed = schedule.speeds[index % len(schedule.speeds)]
-        sightings.append(Sighting(item, labels, None if clear else weather, seed, speed=speed))
-    return Sightings.in_order(sightings, schedule)
+        samples.append(Sample(item, labels, None if clear else recipe.weather, recipe.seed, speed=speed))
+    return Mixture.in_order(samples, schedule)
 
 
 class StyleStage(Stage):
     schedule: StyleSchedule
 
     def __init__(
-        self, backbone: SmolVLM, style: nn.Module, sightings: Sightings, store: SceneFeatures, schedule: StyleSchedule
+        self, backbone: SmolVLM, style: nn.Module, mixture: Mixture, store: SceneFeatures, schedule: StyleSchedule
     ) -> None:
-        super().__init__(len(sightings.all), schedule, sightings.held_out)
-        self.backbone, self.trained, self.sightings, self.store = backbone, style, sightings.all, store
+        super().__init__(len(mixture.samples), schedule, mixture.held_out)
+        self.backbone, self.trained, self.samples, self.store = backbone, style, mixture.samples, store
 
     def example(self, index: int, validation: bool, rng: np.random.Generator) -> Batch:
         index = self.place(index, validation)
@@ -81,21 +81,21 @@ class StyleStage(Stage):
 
     def forward(self, batch: Batch, progress: Progress) -> Losses:
         each = [
-            self._losses(features, self.sightings[index])
+            self._losses(features, self.samples[index])
             for features, index in zip(batch["features"], batch["index"].tolist(), strict=True)
         ]
         return {name: torch.stack([losses[name] for losses in each]).mean() for name in each[0]}
 
-    def _losses(self, features: Tensor, sighting: Sighting) -> Losses:
-        terms, _ = word_losses(self.backbone, self.trained, features, sighting)
+    def _losses(self, features: Tensor, sample: Sample) -> Losses:
+        terms, _ = word_losses(self.backbone, self.trained, features, sample)
         if not self.backbone.settings.answers:
             return {"loss": terms["captions"]}
         return {"loss": terms["captions"] + self.schedule.questions * terms["answers"], **terms}
 
 
-def word_losses(backbone: SmolVLM, style: nn.Module, features: Tensor, sighting: Sighting) -> tuple[Losses, Prediction]:
+def word_losses(backbone: SmolVLM, style: nn.Module, features: Tensor, sample: Sample) -> tuple[Losses, Prediction]:
     """The cross-entropy of a photo's captions and of its answers, given its features [L, D], and what was predicted."""
-    asked = sighting.labels.questions if backbone.settings.answers else ()
-    said = backbone.predict(features, sighting.captions, style, [each.question for each in asked])
+    asked = sample.labels.questions if backbone.settings.answers else ()
+    said = backbone.predict(features, sample.captions, style, [each.question for each in asked])
     answers = answer_loss(said.answers, [each.answer for each in asked])
     return {"captions": F.cross_entropy(said.logits, said.tokens), "answers": answers}, said

@@ -1,8 +1,8 @@
 """A function for each stage of a recipe: what it starts from, and what learns. The table of them is at the end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -16,20 +16,19 @@ from raincap.datasets.pairs import Pairs, RainedOn
 from raincap.errors import TrainingError, UsageError
 from raincap.model.folder import ModelFolder, StageName
 from raincap.networks.adapters import carry_over
-from raincap.networks.backbone import MatchedEncoder, load_backbone
+from raincap.networks.backbone import Backbone, MatchedEncoder, load_backbone
 from raincap.networks.restorer import build_restorer
 from raincap.networks.stored_weights import fingerprint, load_stage
 from raincap.networks.vocabulary import Vocabulary
-from raincap.research.training.blending import Start
-from raincap.research.training.checkpoint import digest
+from raincap.research.training.checkpoint import checkpoint_file, digest, restore_checkpoint
 from raincap.research.training.driver import RunOptions
 from raincap.research.training.gating import Clues, GateStage
 from raincap.research.training.job import Job
 from raincap.research.training.joint import JointStage
+from raincap.research.training.mixture import Mixture, Sample
 from raincap.research.training.pair_stages import MatchStage, RestorerStage
-from raincap.research.training.reading import Looks, ReaderStage
-from raincap.research.training.recipe import FROM_PAIRS, Recipe
-from raincap.research.training.sightings import Sighting, Sightings
+from raincap.research.training.reading import Embeddings, ReaderStage
+from raincap.research.training.recipe import FROM_PAIRS, MixSchedule, Recipe
 from raincap.research.training.styling import SceneFeatures, StyleStage, each_once, smolvlm_of
 from raincap.weather.presets import find_preset
 
@@ -38,42 +37,43 @@ def check_recipe(recipe: Recipe) -> None:
     """Refuse now what would otherwise stop the run after its first stages."""
     if not any(section for _, section in recipe.train):
         raise UsageError("The recipe has no [train.STAGE] section, so there is nothing to train.")
-    if recipe.train.match and recipe.train.joint:
+    if recipe.train.match and recipe.train.joint and recipe.train.joint.start_from:
         raise UsageError(
             "The recipe has both [train.match] and [train.joint], but the joint stage starts from another model's "
-            "match and replaces this one's. Run the recipe without [train.joint], and then one with [train.joint] "
-            "and without [train.match], whose start_from is the first run's model."
+            "match and replaces this one's. Delete [train.match], or set start_from = '' in [train.joint]."
         )
 
 
 def train_all(recipe: Recipe, splits: Splits, output: Path, options: RunOptions) -> bool:
-    """Train each stage that the recipe has, in turn. False if the time ran out first."""
+    """Train each stage that the recipe has, in the minutes that are left. False if the time ran out first."""
     check_recipe(recipe)
-    names = [name for name, section in recipe.train if section]
-    return in_turn([partial(train_stage, name, recipe, splits, output) for name in names], options)
-
-
-def in_turn(runs: Sequence[Callable[[RunOptions], bool]], options: RunOptions) -> bool:
-    """Give each run the minutes that are left, until one pauses."""
-    started = monotonic()
-    for run in runs:
+    sections, started = {name: section for name, section in recipe.train if section}, monotonic()
+    for section in sections.values():  # A part with no photos would stop the run hours from now.
+        if isinstance(section, MixSchedule) and section.mix:
+            Mixture.mixed(splits, section, recipe.seed)
+    for name in sections:
         minutes = None if options.minutes is None else options.minutes - (monotonic() - started) / 60
-        if not run(replace(options, minutes=minutes)):
+        if not train_stage(name, recipe, splits, output, replace(options, minutes=minutes)):
             return False
     return True
 
 
 def train_stage(name: str, recipe: Recipe, photos: Splits | Pairs, output: Path, options: RunOptions) -> bool:
-    """Train one stage. Given a captioned set, the stages that learn from pairs make rain on its training photos."""
+    """Train one stage into the model folder `output`. False if it paused unfinished.
+
+    Given a captioned set, the stages that learn from pairs make rain on its training photos.
+    """
+    job = Job(name, recipe, output, options)
     if name in FROM_PAIRS and isinstance(photos, Splits):
-        photos = RainedOn([item.path for item in photos.train], find_preset(recipe.weather))
-    return TRAINERS[name](recipe, photos, output, options)
+        clean = [item.path for item in photos.train if item.has(job.schedule.where)]
+        if not clean:
+            raise TrainingError(f"No training photo has {job.schedule.where}, which train.{name}.where asks for.")
+        photos = RainedOn(clean, find_preset(recipe.weather))
+    return _TRAINERS[name](job, photos)
 
 
-def train_restorer(recipe: Recipe, pairs: Pairs, output: Path, options: RunOptions) -> bool:
-    """Train the restorer into the model folder `output`. Like the others, False if it paused unfinished."""
-    job = Job("restorer", recipe, output, options)
-    restorer = build_restorer(recipe.restorer)
+def _train_restorer(job: Job, pairs: Pairs) -> bool:
+    restorer = build_restorer(job.recipe.restorer)
     if job.schedule.start_from:
         load_stage(ModelFolder.find(job.schedule.start_from), "restorer", restorer)
     finished = job.run("restorer", RestorerStage(restorer, pairs, job.schedule), pairs.photos)
@@ -81,33 +81,35 @@ def train_restorer(recipe: Recipe, pairs: Pairs, output: Path, options: RunOptio
     return finished
 
 
-def train_match(recipe: Recipe, pairs: Pairs, output: Path, options: RunOptions, *, restore: bool = True) -> bool:
-    """Train the proposed encoder from the folder's restorer; or, with `restore` off, NIC_S."""
-    job = Job("match" if restore else "source", recipe, output, options)
-    restorer = build_restorer(recipe.restorer) if restore else None
+def _train_match(job: Job, pairs: Pairs) -> bool:
+    """The proposed encoder, from the folder's restorer; or, as the stage "source", NIC_S."""
+    restorer = build_restorer(job.recipe.restorer) if job.name == "match" else None
     if restorer:
         load_stage(job.folder, "restorer", restorer)
     backbone = load_backbone(job.folder, "balanced" if job.schedule.int8 else "accurate")
-    torch.manual_seed(recipe.seed)
+    torch.manual_seed(job.seed)
     encoder = MatchedEncoder(restorer, backbone.new_source())
     if job.schedule.start_from:
-        earlier = MatchedEncoder(build_restorer(recipe.restorer) if restore else None, encoder.source)
+        earlier = MatchedEncoder(deepcopy(restorer), encoder.source)
         load_stage(ModelFolder.find(job.schedule.start_from), job.written[0], earlier)
+    stage = MatchStage(encoder, backbone, pairs, job.schedule)
     builds_on = [backbone.encoder_id, fingerprint(restorer) if restorer else ""]
-    finished = job.run(job.name, MatchStage(encoder, backbone, pairs, job.schedule), pairs.photos, builds_on)
+    state = job.resume(job.name, stage, job.identity(stage, pairs.photos, builds_on))
+    if restorer and state.step == job.schedule.steps and checkpoint_file(job.output, "joint").exists():
+        return True  # The joint stage has gone on from here, and its weights stay.
+    finished = job.train()
     job.save(encoder)
     return finished
 
 
-def train_target(recipe: Recipe, splits: Splits, output: Path, options: RunOptions) -> bool:
-    """Train the attend-and-tell decoder on clean photos, then tune the encoder with it."""
+def _train_target(job: Job, splits: Splits) -> bool:
+    """The attend-and-tell decoder on clean photos, and then the encoder with it."""
     from raincap.networks.attend_tell import AttendTell  # Only this stage needs transformers, which is slow to import.
     from raincap.research.training.target_stage import DecoderStage, FeatureStore, TuningStage
 
-    settings = recipe.backbone
+    settings = job.recipe.backbone
     if settings.kind != "attend-tell":
         raise TrainingError(f"{settings.name} is trained already. Only an attend-tell backbone has a target stage.")
-    job = Job("target", recipe, output, options)
     splits = replace(splits, train=splits.train[: job.schedule.photos])
     vocabulary = Vocabulary.of((caption for item in splits.train for caption in item.captions), settings.min_count)
     backbone = AttendTell(settings, vocabulary).to(job.accelerator.device)
@@ -115,7 +117,7 @@ def train_target(recipe: Recipe, splits: Splits, output: Path, options: RunOptio
     photos, captions = [item.path for item in stage.items], digest([item.captions for item in splits.train])
     state = job.resume("target", stage, job.identity(stage, photos, [captions]))
     if job.schedule.cache_features and state.step < job.schedule.steps:
-        stage.store = FeatureStore(output, backbone, photos)
+        stage.store = FeatureStore(job.output, backbone, photos)
         if not job.fill(stage.store):
             return False
     finished = job.train()
@@ -126,124 +128,116 @@ def train_target(recipe: Recipe, splits: Splits, output: Path, options: RunOptio
     return finished
 
 
-def train_gate(recipe: Recipe, splits: Splits, output: Path, options: RunOptions) -> bool:
+def _train_gate(job: Job, splits: Splits) -> bool:
     """Learn which photos the folder's restorers help."""
-    job = Job("gate", recipe, output, options)
-    sightings = Sightings.mixed(splits, job.schedule, recipe.seed)
-    store = Clues(job.folder, sightings.all)
+    mixture = Mixture.mixed(splits, job.schedule, job.seed)
+    store = Clues(job.folder, mixture.samples)
     if not job.fill(store):
         return False
-    torch.manual_seed(recipe.seed)
-    stage = GateStage(store.stacked(), sightings.held_out, job.schedule)
+    torch.manual_seed(job.seed)
+    stage = GateStage(store.stacked(), mixture.held_out, job.schedule)
     finished = job.run("gate", stage, store.photos, [digest([file.name for file in store.files])])
     job.save(stage.trained)
     return finished
 
 
-def train_style(recipe: Recipe, splits: Splits, output: Path, options: RunOptions) -> bool:
+def _train_style(job: Job, splits: Splits) -> bool:
     """Teach the decoder the manner of these captions, from the features that the folder's `matched` gives."""
-    job = Job("style", recipe, output, options)
-    schedule = job.schedule
-    if schedule.mix:
-        sightings = Sightings.mixed(splits, schedule, recipe.seed)
-    else:
-        sightings = each_once([*splits.train, *splits.validation], schedule, recipe.weather, recipe.seed)
-    backbone = smolvlm_of(job.folder.manifest, sightings.all[0].speed)
-    torch.manual_seed(recipe.seed)
+    recipe, schedule = job.recipe, job.schedule
+    mixture = Mixture.mixed(splits, schedule, job.seed) if schedule.mix else each_once(splits, schedule, recipe)
+    backbone = smolvlm_of(job.folder.manifest, mixture.samples[0].speed)
+    torch.manual_seed(job.seed)
     style = backbone.new_style()
     if recipe.train.joint and job.folder.has("style"):
         load_stage(job.folder, "style", style)
     elif start := schedule.start_from or recipe.start_from:
         carry_over(getattr(load_backbone(ModelFolder.find(start)), "style", None) or nn.Module(), style)
-    store = SceneFeatures(job.folder, sightings.all)
+    store = SceneFeatures(job.folder, mixture.samples)
     if not job.fill(store):
         return False
     seen = repr((store.match, schedule.speeds, schedule.clear, recipe.weather, recipe.seed)) + store.gate
-    builds_on = [seen, digest([each.captions for each in sightings.all]), repr(recipe.backbone)]
-    before = Start(style)
-    finished = job.run("style", StyleStage(backbone, style, sightings, store, schedule), store.photos, builds_on)
-    before.blend(schedule.blend)
+    builds_on = [seen, digest([each.captions for each in mixture.samples]), repr(recipe.backbone)]
+    finished = job.run("style", StyleStage(backbone, style, mixture, store, schedule), store.photos, builds_on)
     job.save(style)
     return finished
 
 
-def train_reader(recipe: Recipe, splits: Splits, output: Path, options: RunOptions) -> bool:
+def _train_reader(job: Job, splits: Splits) -> bool:
     """Learn the weather and the tags from the photos' labels."""
-    job = Job("reader", recipe, output, options)
-    sightings = Sightings.mixed(splits, job.schedule, recipe.seed)
-    looks = Looks(job.folder, sightings.all)
-    scenes = SceneFeatures(job.folder, [each for each in sightings.all if each.encoded])
+    mixture = Mixture.mixed(splits, job.schedule, job.seed)
+    embeddings = Embeddings(job.folder, mixture.samples)
+    scenes = SceneFeatures(job.folder, [each for each in mixture.samples if each.encoded])
     if not scenes.files:
         raise TrainingError("The reader needs a part of its mix that is encoded.")
-    if not job.fill(looks, scenes):
+    if not job.fill(embeddings, scenes):
         return False
-    if (size := scenes[0].shape[1]) != recipe.reader.feature_size:
+    if (size := scenes[0].shape[1]) != job.recipe.reader.feature_size:
         raise TrainingError(f"This backbone's features have {size} values. Set reader.feature_size to that.")
-    torch.manual_seed(recipe.seed)
-    stage = ReaderStage(sightings, looks.stacked(), scenes.stacked(), job.schedule)
-    builds_on = [digest([file.name for file in looks.files + scenes.files]), digest(stage.truth.tolist())]
-    finished = job.run("reader", stage, looks.photos, builds_on)
+    torch.manual_seed(job.seed)
+    stage = ReaderStage(mixture, embeddings.stacked(), scenes.stacked(), job.schedule)
+    builds_on = [digest([file.name for file in embeddings.files + scenes.files]), digest(stage.truth.tolist())]
+    finished = job.run("reader", stage, embeddings.photos, builds_on)
     stage.calibrate()
     job.save(stage.trained)
     return finished
 
 
-def train_joint(recipe: Recipe, splits: Splits, output: Path, options: RunOptions) -> bool:
-    """Train another model's `matched` and style on together, into `output`. Its other stages come along."""
-    section = recipe.train.joint
-    if section and ModelFolder.find(section.start_from).path.resolve() == output.resolve():
-        raise TrainingError(f"{output} is the model to start from, which must stay as it is. Use another --output.")
-    job = Job("joint", recipe, output, options)
-    start = ModelFolder.find(job.schedule.start_from)
-    earlier, backbone = load_backbone(start), smolvlm_of(job.folder.manifest, "balanced")
-    torch.manual_seed(recipe.seed)
-    encoder, style = MatchedEncoder(build_restorer(recipe.restorer), backbone.new_source()), backbone.new_style()
-    if earlier.encoder_id != backbone.encoder_id or start.manifest.restorer != recipe.restorer:
-        raise TrainingError(f"{start.path} has another backbone or restorer than this recipe.")
+def _train_joint(job: Job, splits: Splits) -> bool:
+    """Train `matched` and the style together, from this recipe's match stage or from another model."""
+    recipe, backbone = job.recipe, smolvlm_of(job.folder.manifest, "balanced")
     if backbone.settings.strength != 1:
         raise TrainingError("The joint stage trains the adapters as they are used. Set backbone.strength to 1.")
-
-    def refit(weights: MatchedEncoder, name: StageName) -> MatchedEncoder:
-        """Set `weights` to the start's, at this recipe's ranks. Returns them as they were stored."""
-        stored = MatchedEncoder(weights.restorer, earlier.new_source())
-        load_stage(start, name, stored)
-        carry_over(stored.source, weights.source, earlier.settings.strength)
-        return stored
+    torch.manual_seed(job.seed)
+    encoder, style = MatchedEncoder(build_restorer(recipe.restorer), backbone.new_source()), backbone.new_style()
+    start = ModelFolder.find(job.schedule.start_from) if job.schedule.start_from else None
+    if start:
+        earlier = load_backbone(start)
+        if earlier.encoder_id != backbone.encoder_id or start.manifest.restorer != recipe.restorer:
+            raise TrainingError(f"{start.path} has another backbone or restorer than this recipe.")
+        begun_with = _refit(start, "match", earlier, encoder)
+        carry_over(getattr(earlier, "style", None) or nn.Module(), style)
+    elif (matched := checkpoint_file(job.output, "match")).exists():  # The folder's own file is about to change.
+        restore_checkpoint(matched, encoder, [])
+        begun_with = fingerprint(encoder)
+    else:
+        raise TrainingError(f"The joint stage goes on from {matched}. Run `raincap train match` first.")
 
     if job.schedule.mix:
-        sightings = Sightings.mixed(splits, job.schedule, recipe.seed)
+        mixture = Mixture.mixed(splits, job.schedule, job.seed)
     else:
         items = [*splits.train, *splits.validation]
-        rained_on = [Sighting(*each, recipe.weather) for each in zip(items, read_labels(items), strict=True)]
-        sightings = Sightings.in_order(rained_on, job.schedule)
-    captions = digest([each.captions for each in sightings.all])
-    builds_on = [backbone.encoder_id, fingerprint(refit(encoder, "match")), captions]
-    if start.has("style"):
-        carry_over(earlier.get_submodule("style"), style)
-    stage = JointStage(encoder, style, backbone, sightings, job.schedule)
-    starts = {"match": Start(encoder), "style": Start(style)}
-    finished = job.run("joint", stage, [each.item.path for each in sightings.all], builds_on)
-    for part, share in job.schedule.blend.items():
-        starts[part].blend(share)
+        rained_on = [Sample(*each, recipe.weather) for each in zip(items, read_labels(items), strict=True)]
+        mixture = Mixture.in_order(rained_on, job.schedule)
+    builds_on = [backbone.encoder_id, begun_with, digest([each.captions for each in mixture.samples])]
+    stage = JointStage(encoder, style, backbone, mixture, job.schedule)
+    finished = job.run("joint", stage, [each.item.path for each in mixture.samples], builds_on)
     job.save(encoder)
     job.save(style, "style")
-    refitted: dict[StageName, nn.Module] = {}
-    if start.has("source"):
-        refit(source := MatchedEncoder(None, backbone.new_source()), "source")
-        refitted["source"] = source
-    # A gate and a reader still work after a joint round, but are better trained again if the recipe says how.
-    optional: list[StageName] = ["gate", "reader"]
-    job.take(start, ["restorer", "source", *(name for name in optional if not getattr(recipe.train, name))], refitted)
+    if start:
+        if start.has("source") and not job.folder.has("source"):
+            _refit(start, "source", earlier, unrestored := MatchedEncoder(None, backbone.new_source()))
+            job.save(unrestored, "source", start.manifest.stages["source"])
+        # A gate and a reader still work after this stage, but are better trained again if the recipe says how.
+        optional: list[StageName] = ["gate", "reader"]
+        job.take(start, ["restorer", *(name for name in optional if not getattr(recipe.train, name))])
     return finished
 
 
-TRAINERS: dict[str, Callable[[Recipe, Any, Path, RunOptions], bool]] = {
-    "target": train_target,
-    "restorer": train_restorer,
-    "match": train_match,
-    "source": partial(train_match, restore=False),
-    "joint": train_joint,
-    "gate": train_gate,
-    "style": train_style,
-    "reader": train_reader,
+def _refit(start: ModelFolder, stage: StageName, earlier: Backbone, weights: MatchedEncoder) -> str:
+    """Set `weights` to a stage of `start`, whose adapters may be of other ranks. Gives that stage's fingerprint."""
+    stored = MatchedEncoder(weights.restorer, earlier.new_source())
+    load_stage(start, stage, stored)
+    carry_over(stored.source, weights.source, earlier.settings.strength)
+    return fingerprint(stored)
+
+
+_TRAINERS: dict[str, Callable[[Job, Any], bool]] = {
+    "target": _train_target,
+    "restorer": _train_restorer,
+    "match": _train_match,
+    "source": _train_match,
+    "joint": _train_joint,
+    "gate": _train_gate,
+    "style": _train_style,
+    "reader": _train_reader,
 }

@@ -1,4 +1,4 @@
-"""Captioned photos as training shows them: as they came, or with weather added."""
+"""A stage's mixture of captioned photos, each shown as it came or with weather added."""
 
 import hashlib
 import re
@@ -32,7 +32,7 @@ _SIDED = re.compile(r"\b(left|right|read(s|ing)?|say(s|ing)|words?|letters?|numb
 
 
 @dataclass(frozen=True)
-class Sighting:
+class Sample:
     item: CaptionedImage
     given: Labels  # of the photo as it came
     weather: str | None = None  # the preset that is added
@@ -78,18 +78,18 @@ class Sighting:
         return add_rain(self.clean(), weather=self.weather, seed=self.seed) if self.weather else self.clean()
 
     def key(self) -> str:
-        """Equal for two sightings only if they show the same pixels."""
+        """Equal for two samples only if they show the same pixels."""
         content = hashlib.sha256(self.item.path.read_bytes()).hexdigest()
         return repr((content, self.side, self.weather and (self.weather, self.seed)))
 
 
 @dataclass(frozen=True)
-class Sightings:
-    all: list[Sighting]
+class Mixture:
+    samples: list[Sample]
     held_out: int  # The last so many are for validation.
 
     @classmethod
-    def mixed(cls, splits: Splits, schedule: MixSchedule, seed: int) -> "Sightings":
+    def mixed(cls, splits: Splits, schedule: MixSchedule, seed: int) -> "Mixture":
         learned, held_out = (
             list(zip(each, read_labels(each), strict=True)) for each in (splits.train, splits.validation)
         )
@@ -105,15 +105,15 @@ class Sightings:
         return cls(first[: schedule.photos] + last, len(last))
 
     @classmethod
-    def in_order(cls, sightings: list[Sighting], schedule: MixSchedule) -> "Sightings":
+    def in_order(cls, samples: list[Sample], schedule: MixSchedule) -> "Mixture":
         """For a schedule with no mix, which holds out its last photos."""
-        return cls(sightings, held_out_of(len(sightings), schedule))
+        return cls(samples, held_out_of(len(samples), schedule))
 
 
-def _draw(labelled: Sequence[tuple[CaptionedImage, Labels]], part: Part, seed: int) -> list[Sighting]:
+def _draw(labelled: Sequence[tuple[CaptionedImage, Labels]], part: Part, seed: int) -> list[Sample]:
     """The draw does not depend on the count, so stages with like parts share what is stored of them."""
-    shown = (Sighting(*each, part.weather, seed, part.side, part.speed, part.encode) for each in labelled)
-    fitting = [each for each in shown if part.where.items() <= each.item.extra.items() and each.says(part.says)]
+    shown = (Sample(*each, part.weather, seed, part.side, part.speed, part.encode) for each in labelled)
+    fitting = [each for each in shown if each.item.has(part.where) and each.says(part.says)]
     kind = (part.side, part.weather, part.speed)
     fitting.sort(key=lambda each: hashlib.sha256(ascii((seed, kind, each.item.id)).encode()).digest())
     return fitting[: part.photos]
