@@ -13,7 +13,8 @@ from PIL.ExifTags import Base
 from raincap.errors import ImageError, import_extra
 from raincap.media import jpeg
 from raincap.media.file_types import SUFFIXES_OF
-from raincap.media.images import changes_colours, normalise, open_image
+from raincap.media.hdr import Cicp
+from raincap.media.images import changes_colours, colours_of, normalise, open_image
 from raincap.media.metadata import Metadata, parse_exif, writable
 from raincap.system.storage import write_atomically
 
@@ -40,7 +41,10 @@ class Original:
     @classmethod
     def read(cls, path: Path) -> "Original":
         with open_image(path) as image:
-            metadata, profile = Metadata.of(image), image.info.get("icc_profile")
+            profile, metadata = colours_of(image), Metadata.of(image)
+            if isinstance(profile, Cicp):  # The copy is sRGB, and must say so, for its EXIF may not.
+                srgb_profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+                return cls(path, normalise(image, profile), metadata, srgb_profile, None)
             srgb, back = normalise(image, profile), _from_srgb(profile)
             stored = normalise(image, None) if back and changes_colours(back) else None
             if stored and stored == srgb:  # The profile was not applied, as to grey pixels.

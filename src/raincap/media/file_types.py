@@ -34,6 +34,8 @@ VIDEO_SUFFIXES = frozenset(
     {".mp4", ".m4v", ".mov", ".3gp", ".3g2", ".lrv", ".mkv", ".webm", ".avi", ".flv", ".wmv", ".asf", ".ogv"}
     | {".ts", ".mts", ".m2ts", ".mpg", ".mpeg", ".vob", ".mxf", ".dav", ".y4m"}
     | {".h264", ".264", ".h265", ".265", ".hevc", ".mjpeg", ".mjpg"}
+    | {".qt", ".f4v", ".insv", ".360", ".mod", ".tod", ".dv", ".m2t", ".m2v", ".m1v", ".mpv", ".mpe", ".wtv"}
+    | {".avc", ".h263", ".h266", ".vvc", ".av1", ".obu", ".ivf", ".nut", ".ifv", ".mxg", ".sdr2", ".rm", ".rmvb"}
 )
 # They count as videos, so that the reader can say why it refuses them.
 PLAYLIST_SUFFIXES = frozenset({".m3u", ".m3u8", ".ffconcat", ".mpd", ".sdp"})
@@ -52,8 +54,12 @@ _SIGNATURES = {
     "HEIC": rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)",
     "PPM": rb"P[1-6]\r?\n#|P[1-6]\s+\d+\s+\d+\s",
 }
-_VIDEO_SIGNATURE = re.compile(rb"....ftyp(iso|mp4|avc1|qt  |M4V|3g)|\x1aE\xdf\xa3|RIFF....AVI |FLV\x01", re.DOTALL)
-_MOTION_JPEG = (".mjpeg", ".mjpg")  # These begin exactly as a photo does.
+_VIDEO_SIGNATURE = re.compile(
+    rb"....ftyp(iso|mp4|avc1|qt  |M4V|3g|XAVC|MSNV)|\x1aE\xdf\xa3|RIFF....AVI |FLV\x01|0&\xb2\x75\x8e\x66\xcf\x11"
+    rb"|\0\0\x01\xba|DHAV|DAHUA|IMKH|HXV[ST]",  # MPEG-PS, and what recorders write
+    re.DOTALL,
+)
+_MOTION_JPEG = (".mjpeg", ".mjpg", ".mxg")  # These begin exactly as a photo does.
 
 
 def identify(header: bytes) -> str | None:
@@ -68,6 +74,11 @@ def read_header(path: Path) -> bytes:
             with path.open("rb") as file:
                 return file.read(HEADER_BYTES)
     return b""
+
+
+def is_photo(path: Path) -> bool:
+    """By its suffix or its first bytes, whether or not it can be read."""
+    return path.suffix.lower() in SUFFIXES | RAW_SUFFIXES or identify(read_header(path)) is not None
 
 
 def is_video(path: str | os.PathLike[str]) -> bool:

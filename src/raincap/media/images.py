@@ -15,10 +15,11 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 
 from raincap.errors import ImageError, RaincapError, import_extra, is_out_of_memory
-from raincap.media import jpeg
+from raincap.media import hdr, jpeg
 from raincap.media.file_types import HEADER_BYTES, PILLOW_FORMATS, RAW_SUFFIXES, identify
 from raincap.media.paths import on_disk
 from raincap.system.storage import atomic_path
+from raincap.system.urls import without_secrets
 
 
 class SupportsArray(Protocol):
@@ -53,7 +54,7 @@ def load_image(source: ImageSource, *, at_least: int | None = None) -> Image.Ima
     With `at_least`, a large JPEG is decoded at the least scale that leaves both sides that long.
     """
     with open_image(source, at_least=at_least) as image:
-        return normalise(image, image.info.get("icc_profile"))
+        return normalise(image, colours_of(image))
 
 
 @contextmanager
@@ -98,9 +99,10 @@ def save_png(image: Image.Image, path: Path) -> None:
 def describe(source: object) -> str:
     """What to call a photo in a message."""
     if isinstance(source, str | os.PathLike):
-        return os.fsdecode(source)
-    name = getattr(source, "filename", None) or getattr(source, "name", None)
-    return name if isinstance(name, str) else f"<{type(source).__name__}>"
+        name = os.fsdecode(source)
+        return without_secrets(name) if re.match(r"\w\w+:[/\\]", name) else name
+    stated = getattr(source, "filename", None) or getattr(source, "name", None)
+    return stated if isinstance(stated, str) else f"<{type(source).__name__}>"
 
 
 def _cause(error: Exception, name: str) -> str:
@@ -200,7 +202,12 @@ def _check_size(width: int, height: int, kind: str | None = None) -> None:
         raise ImageError(f"{width}×{height} is longer than the limit of {_LONGEST_SIDES[kind]:,} pixels for {kind}")
 
 
-def normalise(image: Image.Image, profile: bytes | None) -> Image.Image:
+def colours_of(image: Image.Image) -> hdr.Cicp | bytes | None:
+    """What the stored values mean: CICP, or an ICC profile. Call it before the pixels are loaded."""
+    return hdr.coding_of(image) or image.info.get("icc_profile")
+
+
+def normalise(image: Image.Image, profile: hdr.Cicp | bytes | None) -> Image.Image:
     """Upright 8-bit RGB, converted from `profile` to sRGB. With no profile, the colours stay as they are stored."""
     _check_size(*image.size)
     image.load()
@@ -258,7 +265,9 @@ def _white_level(image: Image.Image, values: NDArray[Any]) -> int:
     raise ImageError(f"grey values run from {low:g} to {high:g}; save it with 8 or 16 bits")
 
 
-def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+def _to_srgb(image: Image.Image, profile: hdr.Cicp | bytes | None) -> Image.Image:
+    if isinstance(profile, hdr.Cicp):
+        return Image.fromarray(hdr.as_srgb(np.asarray(image.convert("RGB")), profile))
     if profile:
         # A profile that is damaged, or made for another colour space, is ignored.
         with suppress(ImageCms.PyCMSError, OSError, TypeError, ValueError):

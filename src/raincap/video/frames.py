@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raincap.errors import RaincapError, import_extra
+from raincap.media.hdr import Cicp, as_srgb
 from raincap.system.cores import count_threads
 
 Picture = NDArray[np.uint8]  # [H, W, 3]
@@ -40,6 +41,12 @@ def open_container(address: str | BinaryIO, options: dict[str, str], **settings:
     if av.__version__.startswith("18."):  # The last for Python 3.11. Later ones need no such argument, and refuse it.
         settings["metadata_errors"] = "replace"
     return av.open(address, options=DECODER_OPTIONS | options, **settings)
+
+
+def check_size(codec: Any, name: str) -> None:
+    if codec.width * codec.height > MAX_PIXELS:
+        limit = f"the limit of {MAX_PIXELS / 1e6:g} megapixels a frame"
+        raise VideoError(f"{name}: {codec.width}×{codec.height} is over {limit}")
 
 
 def working_size(width: float, height: int) -> tuple[int, int]:
@@ -83,8 +90,7 @@ class Decoder:
         codec = self.stream.codec_context
         if codec is None:
             raise VideoError(f"{name}: its video codec is not supported")
-        if codec.width * codec.height > MAX_PIXELS:
-            raise VideoError(f"{name}: {codec.width}×{codec.height} is over {MAX_PIXELS / 1e6:g} megapixels a frame")
+        check_size(codec, name)
         codec.options = dict(DECODER_OPTIONS)
         self.damaged = 0
         self._matrix: tuple[int, int, int, int] | None = None
@@ -122,12 +128,21 @@ def _display_matrix(raw: Any) -> tuple[int, int, int, int]:
 
 
 def to_rgb(raw: Any, width: int, height: int) -> Picture:
-    """Also for the two ways of coding colour that FFmpeg's scaler refuses (ITU-T H.273)."""
+    """In sRGB. FFmpeg's scaler undoes only the matrix, and leaves HDR and wide colours as they are."""
+    coding = Cicp(raw.color_primaries, raw.color_trc)
+    pixels = _unmixed(raw, width, height, "rgb48le" if coding.is_hdr else "rgb24")
+    if pixels.dtype == np.uint16:  # The scaler's white is 255 × 256, which PQ would make 4% too dim.
+        pixels = pixels.clip(max=0xFF00) + (pixels >> 8)
+    return as_srgb(pixels, coding) if coding.needs_converting else pixels
+
+
+def _unmixed(raw: Any, width: int, height: int, format: str) -> NDArray[Any]:
+    """Also for the two matrices that FFmpeg's scaler refuses (ITU-T H.273)."""
     size = {"width": width, "height": height, "interpolation": "AREA", "threads": 1}  # More cost more to start.
     if raw.colorspace == _RESERVED:  # Careless encoders write it, and players take it for no statement.
         raw.colorspace = _UNSPECIFIED
     if raw.colorspace not in (_YCGCO, _BT2020_CL):
-        return raw.to_ndarray(format="rgb24", **size)
+        return raw.to_ndarray(format=format, **size)
     # Told that both sides have one matrix and range, the scaler only resizes the planes.
     full = raw.color_range == _FULL_RANGE
     same = dict.fromkeys(["src_colorspace", "dst_colorspace"], "ITU709")

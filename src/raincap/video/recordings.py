@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 from raincap.errors import UsageError
-from raincap.video.frames import SELF_CONTAINED, Decoder, Frame, Picture, VideoError, import_av, open_container
+from raincap.video.frames import Decoder, Frame, Picture, VideoError, check_size, import_av, open_container
 
 Stamped = tuple[float | None, Frame]  # with the seconds on the file's own clock, if it has one
 
@@ -23,6 +23,8 @@ BURST_FRAMES = 7
 BURST_SECONDS = 0.7  # Frames further apart than this are not neighbours.
 
 _PLAYLIST = re.compile(rb"(\xef\xbb\xbf)?\s*(#EXTM3U|ffconcat|v=0|\[playlist\]|<\?xml|<MPD)")
+# FFmpeg's formats that name other files or addresses, and those that make a video of a text or a still picture.
+_NOT_CLIPS = re.compile(r"concat|hls|dash|imf|sdp|rts?p|sap|vobsub|image2.*|tty|x?bin|adf|idf|ico|(?!jpeg_).*_pipe")
 _MP4 = re.compile(rb"....(ftyp|mdat|wide)", re.DOTALL)
 _STATES_LENGTH = {"mov", "matroska", "flv", "asf"}  # For other containers FFmpeg only estimates it.
 _SLACK = 0.5  # Seconds by which a whole file may fall short of its stated length.
@@ -30,9 +32,11 @@ _STORED_ORDER_ONLY = {"avi", "asf"}  # They give no times for showing frames, an
 _SEEKS_EXACTLY = {"mov", "matroska"}  # In others the clock may start again, so a time names no one place.
 _RUN_UP = 5.0  # seconds before the wanted frame, so that the frames it depends on are decoded
 _BY_INDEX = {"fflags": "+genpts+sortdts"}
+_HEADERS_ONLY = {"skip_frame": "all", "max_pixels": str(2**31 - 1)}
 _LOOK_AHEAD, _MOST_ERRORS = 4, 1000
 _USUAL_RATE, _ROUNDING = 25, 1e-6
 _BLOCK = 1 << 20  # bytes
+_CLOSING_MARK = 80  # bytes, at most. Some demuxers take a whole file's for an error.
 
 _log = logging.getLogger(__name__)
 
@@ -46,9 +50,10 @@ class VideoFile:
         self._stretches = 0  # of the container, that were passed over
         self._failure: str | None = None  # the error after which no packet has come
         with ExitStack() as opened:
-            self._container = opened.enter_context(self._open(Path(path), opened))
+            self._container = self._open(Path(path), opened)
             self._decoder = Decoder(self._container, self.name)
             self._opened = opened.pop_all()
+        self._size = Path(path).stat().st_size
         self._kind = self._container.format.name.split(",")[0]
         self.duration = self._stated_length() or (self._container.duration or 0) / 1e6  # 0 if unknown
         self._reached = 0.0  # by the packets of any stream
@@ -104,17 +109,20 @@ class VideoFile:
 
     def _packets(self) -> Iterator[Any]:
         """Those of the picture. After an error the demuxer is asked again, since most find their way back."""
-        errors = 0  # in a row
+        errors, unread = 0, self._size  # in a row; bytes
         while errors < _MOST_ERRORS:
             try:
                 for packet in self._container.demux():
                     if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
                         self._reached = max(self._reached, float((stamp + (packet.duration or 0)) * packet.time_base))
+                    unread = self._size - (packet.pos or 0) - packet.size
                     if packet.size and packet.stream.index == self._decoder.stream.index:
                         self._stretches, self._failure, errors = self._stretches + bool(errors), None, 0
                         yield packet
                 return
             except (self._av.FFmpegError, OSError) as error:
+                if unread < _CLOSING_MARK:
+                    return
                 self._failure, errors = error.strerror, errors + 1
             except IndexError:  # PyAV, at the end of a file in which a new stream began part way.
                 return
@@ -127,17 +135,23 @@ class VideoFile:
 
     def _open(self, path: Path, opened: ExitStack) -> Any:
         header = self._header(path)
-        only_this_file = {"format_whitelist": SELF_CONTAINED, "protocol_whitelist": "file"}
+        # FFmpeg is handed the open file, and no protocol with which to open anything else.
+        formats = ",".join(name for name in self._av.formats_available if not _NOT_CLIPS.fullmatch(name))
+        only_this_file = {"format_whitelist": formats, "protocol_whitelist": "none"}
+
+        def container_with(options: dict[str, str]) -> Any:
+            file = opened.enter_context(Mended(path, stretches) if stretches else path.open("rb", buffering=0))
+            return opened.enter_context(open_container(file, only_this_file | options))
+
         try:
-            if _MP4.match(header) and (stretches := damaged_stretches(path)):
-                self._stretches = len(stretches)
-                return open_container(opened.enter_context(Mended(path, stretches)), only_this_file)
-            url = f"file:{path.absolute()}"  # With "file:", a name such as "concat:a|b" stays a name.
-            container = open_container(url, only_this_file)
-            if _is_indexed_avi(container):  # Its frames hold no times, so only the index tells how many damage took.
-                container.close()
-                return open_container(url, only_this_file | _BY_INDEX)
-            return container
+            stretches = damaged_stretches(path) if _MP4.match(header) else []
+            self._stretches, container = len(stretches), container_with({})
+            if any(stream.codec_context and not stream.codec_context.width for stream in container.streams.video):
+                for stream in container_with(_HEADERS_ONLY).streams.video:  # A size over the limit is told as 0.
+                    if stream.codec_context:
+                        check_size(stream.codec_context, self.name)
+            # An AVI's frames hold no times, so only its index tells how many damage took.
+            return container_with(_BY_INDEX) if _is_indexed_avi(container) else container
         except self._av.FFmpegError as error:
             if _PLAYLIST.match(header):
                 cause = "is a playlist, not a video; the files and addresses that it names are not opened"
