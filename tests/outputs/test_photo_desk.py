@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from PIL import Image, ImageCms
 from test_alt_text import ODD, exiftool, needs_exiftool
 
 from raincap.media.images import load_image
+from raincap.media.location import is_safe_property, is_safe_tag
 
 pytestmark = needs_exiftool
 
@@ -86,6 +88,31 @@ def test_a_sidecar_does_not_hide_what_a_person_wrote_into_the_photo(run, model):
     assert words(*(f"in/{n}.jpg.xmp" for n in range(5))) == [(text, *[keywords] * 3) for text, keywords in expected]
 
 
+@pytest.mark.parametrize("options", ["xmp-sidecar", "xmp-sidecar --overwrite", "xmp-description --overwrite"])
+@pytest.mark.parametrize("rated", [False, True], ids=["new", "merged"])
+def test_alt_text_inside_the_photo_is_not_hidden(run, options, rated):
+    theirs = {"AltTextAccessibility": "Mine", "AltTextAccessibility-de": "Meins", "ExtDescrAccessibility": "More"}
+    write(*(f"-{name}={text}" for name, text in theirs.items()), "in/a.png")
+    write("-XMP:Description=Mine", "-XMP:Description-de=Meins", "in/b.png")
+    if rated:
+        write("-Rating=4", "in/a.png.xmp")
+    assert run(f"caption in --sidecar-name full --format {options}")[0] == 0
+    if options == "xmp-sidecar":
+        assert not Path("in/a.png.xmp").exists() or b"Accessibility" not in Path("in/a.png.xmp").read_bytes()
+    else:
+        assert theirs.items() < read("in/a.png.xmp")[0].items()
+    expected = {"Description": "Mine", "Description-de": "Meins", "AltTextAccessibility": "2 wide"}
+    assert expected.items() < read("in/b.png.xmp")[0].items()
+
+
+def test_objects_are_keywords_and_a_guess_is_written_nowhere(run, model):
+    objects = [{"name": name, "score": 0.9, "box": [0, 0, 1, 1]} for name in ("car", "animal", "car")]
+    model.says = {"a.png": {"tags": {"animal": 0.9}, "objects": objects, "guess": "A horse.", "confidence": 0.1}}
+    assert run(DESCRIBE)[::2] == (0, "")
+    assert words("in/a.png.xmp") == [("1 wide", *["animal;car"] * 3)]
+    assert b"horse" not in Path("in/a.png.xmp").read_bytes()
+
+
 def test_a_read_only_folder_costs_only_its_photos_and_no_model(run, model, monkeypatch):
     access = os.access  # Permissions do not bind root, who may be running this.
     monkeypatch.setattr(os, "access", lambda path, mode: (path, mode) != (Path("in"), os.W_OK) and access(path, mode))
@@ -143,6 +170,53 @@ def test_derain_keeps_the_metadata_and_the_colours(run, shot, options):
             assert not [name for name in tags if "GPS" in name] and b"Hull" not in file.read_bytes()
         else:
             assert (tags["EXIF:GPSLatitude"], tags["XMP:GPSLongitude"], tags["XMP:City"]) == (53.75, 1.5, "Hull")
+
+
+DRONE = b"""<x:xmpmeta xmlns:x="adobe:ns:meta/"><!-- 53.7512 -->
+<rdf:RDF xmlns:rdf="http://www.w3.org/1999/02/22-rdf-syntax-ns#"><rdf:Description rdf:about="geo:53.7512,1"
+ xmlns:drone-dji="http://www.dji.com/drone-dji/1.0/" xmlns:geo="http://www.w3.org/2003/01/geo/wgs84_pos#"
+ xmlns:new="urn:new" xmlns:dc="http://purl.org/dc/elements/1.1/" xmlns:xmp="http://ns.adobe.com/xap/1.0/"
+ drone-dji:LRFTargetLat="53.7512" xmp:Rating="4"><geo:lat>53.7512</geo:lat><new:Spot>gcxb</new:Spot>
+<dc:coverage>gcxb</dc:coverage><dc:title><rdf:Alt><rdf:li xml:lang="x-default" new:at="gcxb">Pier</rdf:li></rdf:Alt>
+</dc:title><dc:subject><rdf:Bag><rdf:li>bus</rdf:li><rdf:li>geo:lat=53.7512</rdf:li><rdf:li>sea</rdf:li></rdf:Bag>
+</dc:subject></rdf:Description></rdf:RDF></x:xmpmeta>"""
+
+
+@pytest.mark.parametrize("format", SUFFIXES)
+def test_no_location_leaves_only_what_is_known_to_be_safe(run, format):
+    photo = Path(f"d.{SUFFIXES[format]}")
+    photo.write_bytes(encode(PHOTO, format))
+    Path("drone.xmp").write_bytes(DRONE)
+    Path("small.jpg").write_bytes(encode(PHOTO, "JPEG", comment="gcxb"))
+    places = ["-EXIF:UserComment=gcxb", '-EXIF:ImageDescription={"MAPLatitude": 53.7512}', "-EXIF:GPSLatitude=53.7512"]
+    places += ["-XPComment=gcxb", "-XPSubject=53° 45' N", "-Comment=gcxb", "-IPTC:City=gcxb", "-xmp<=drone.xmp"]
+    places += ["-ThumbnailImage<=small.jpg"] * (format == "JPEG")
+    write(*places, "-EXIF:Model=M30T", "-EXIF:FNumber=2.8", photo)
+    assert b"LRFTargetLat" in photo.read_bytes()
+    assert run(f"derain {photo} --output out --format same --no-location") == (0, "", "")
+    [tags], content = read("-a", "-u", "out"), Path("out", photo).read_bytes()
+    assert not re.search(r"53\.75|53°|gcxb|GPS", f"{tags} {content}")
+    assert [tags[name] for name in ("Model", "FNumber", "Rating", "Title", "Subject")] == [
+        "M30T",
+        2.8,
+        4,
+        "Pier",
+        ["bus", "sea"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "safe"),
+    [
+        *((text, False) for text in ("53.75, -0.33", "N53.75 W0.33", "53 deg 45'", "5345.072,N", "Lat: 53", "53,7512")),
+        *(
+            (text, True)
+            for text in ("Hull in 2024", "2024-05-06T07:08:09.1234", "24.0-70.0 mm f/2.8", "Plate 5", "© Zoë")
+        ),
+    ],
+)
+def test_a_caption_stays_unless_it_holds_coordinates(text, safe):
+    assert is_safe_property("dc:description", text) == is_safe_tag(0x010E, text.encode()) == safe
 
 
 def test_the_change_is_made_in_the_photos_own_colours(run, shot):

@@ -1,5 +1,6 @@
 """The alt text, description and keywords in an XMP sidecar, as Immich, digiKam and darktable read them.
 
+What a sidecar holds hides what is in the photo, so a person's words there are carried over.
 With a description, the sidecar also records what raincap wrote. Only text that still matches that record is replaced.
 """
 
@@ -21,28 +22,43 @@ _FLAT = "dc:subject"
 _FROM_A_CAMERA = re.compile(r"(.* DIGITAL (STILL )?CAMERA|SONY DSC|DCIM[\\/].*|(?i:default)|Exif_JPEG\w*)?")
 
 
-def set_alt_text(sidecar: Xmp, text: str, *, overwrite: bool) -> None:
+def set_alt_text(sidecar: Xmp, text: str, photo: Metadata, *, overwrite: bool) -> None:
     """A longer text than IPTC allows is cut, and stored whole as the extended description."""
-    if len(text) > _LONGEST_ALT_TEXT and (overwrite or not sidecar.texts(_EXTENDED)):
-        sidecar.set_text(_EXTENDED, text)
-    sidecar.set_text(ALT_TEXT, _shortened(text))
+    if overwrite or not sidecar.texts(_EXTENDED):
+        if photo.xmp.texts(_EXTENDED):
+            sidecar.adopt(photo.xmp, _EXTENDED)
+        elif len(text) > _LONGEST_ALT_TEXT and not photo.xmp.texts(ALT_TEXT):
+            sidecar.set_text(_EXTENDED, text)
+    if photo.xmp.texts(ALT_TEXT):
+        sidecar.adopt(photo.xmp, ALT_TEXT)
+    else:
+        sidecar.set_text(ALT_TEXT, _shortened(text))
 
 
 def describe(sidecar: Xmp, caption: str, keywords: Sequence[str], photo: Metadata) -> None:
-    """What a sidecar holds hides what is in the photo, so a person's words there are carried over."""
     ours = sidecar.texts(OUR_CAPTION)
-    if all(text in ours for text in [*sidecar.texts(_DESCRIPTION), *sidecar.texts(_EXIF_DESCRIPTION)]):
-        embedded = [*photo.xmp.texts(_DESCRIPTION), *photo.descriptions]
-        theirs = next((text for text in embedded if not _FROM_A_CAMERA.fullmatch(text)), None)
-        sidecar.set_text(_DESCRIPTION, theirs or caption)
-        if photo.descriptions:  # Immich would show the camera's name instead.
+    if not _by_a_person([text for text in _descriptions(sidecar) if text not in ours]):
+        theirs = _by_a_person([*_descriptions(photo.xmp), *photo.descriptions])
+        if theirs in photo.xmp.texts(_DESCRIPTION):
+            sidecar.adopt(photo.xmp, _DESCRIPTION)
+        else:
+            sidecar.set_text(_DESCRIPTION, theirs or caption)
+        if photo.descriptions or sidecar.texts(_EXIF_DESCRIPTION):  # Immich would show the camera's name instead.
             sidecar.set_text(_EXIF_DESCRIPTION, theirs or caption)
     if all(text in map(_shortened, ours) for text in sidecar.texts(ALT_TEXT)):
         if all(text in ours for text in sidecar.texts(_EXTENDED)):
             sidecar.remove(_EXTENDED)
-        set_alt_text(sidecar, caption, overwrite=False)
+        set_alt_text(sidecar, caption, photo, overwrite=False)
     _set_keywords(sidecar, keywords, photo)
     sidecar.set_text(OUR_CAPTION, caption)
+
+
+def _descriptions(xmp: Xmp) -> list[str]:
+    return [*xmp.texts(_DESCRIPTION), *xmp.texts(_EXIF_DESCRIPTION)]
+
+
+def _by_a_person(texts: Sequence[str]) -> str | None:
+    return next((text for text in texts if not _FROM_A_CAMERA.fullmatch(text)), None)
 
 
 def _shortened(text: str) -> str:

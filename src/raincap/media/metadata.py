@@ -12,6 +12,7 @@ from PIL import Image, IptcImagePlugin
 from PIL.ExifTags import IFD, Base
 
 from raincap.media.images import open_image
+from raincap.media.location import is_safe_property, is_safe_tag
 from raincap.media.xmp import Xmp
 
 EXIF_HEADER = b"Exif\0\0"
@@ -27,10 +28,6 @@ _STALE = re.compile(
     r"|.+/(hdr-gain-map/1\.0|photos/1\.0/(container|depthmap|image))/}\w+"
 )
 _REGIONS = re.compile(r".+}(Regions|RegionInfo|ImageRegion)")
-_LOCATION = re.compile(
-    r".+}(GPS\w*|\w*(Latitude|Longt?itude|Altitude)|(Sub)?Location\w*|City|(Province)?State|Country\w*|WorldRegion)",
-    re.IGNORECASE,
-)
 
 
 @dataclass
@@ -79,8 +76,8 @@ class Metadata:
             # Left in place, a maker's notes stay readable. But only a new block is sure to hold no trace of a place.
             exif = self.exif if location else _rebuilt(parse_exif(self.exif), location=False)
             copy.exif = exif and EXIF_HEADER + _upright(exif.removeprefix(EXIF_HEADER), size)
-        unwanted = [_STALE, *[_REGIONS] * self.turned, *[_LOCATION] * (not location)]
-        copy.xmp = self.xmp.without(lambda name: any(each.fullmatch(name) for each in unwanted))
+        current = self.xmp.without(lambda name: _STALE.fullmatch(name) or (self.turned and _REGIONS.fullmatch(name)))
+        copy.xmp = current if location else current.only(is_safe_property)
         return copy
 
     @contextmanager
@@ -99,12 +96,14 @@ def parse_exif(block: bytes) -> Image.Exif:
 
 def writable(exif: Image.Exif, *, location: bool = True) -> Image.Exif:
     """The tags that still hold in another file. Maker's notes do not: they point into the old one."""
-    dropped = {*_LAYOUT, *_BLOCKS, Base.MakerNote, IFD.Interop, *([] if location else [IFD.GPSInfo])}
+    dropped = {*_LAYOUT, *_BLOCKS, Base.MakerNote, IFD.Interop}
 
     def kept(tags: Any) -> dict[int, Any]:
         # Pillow would write "?" for each letter of a text that is not ASCII.
         return {
-            tag: each if str(each).isascii() else _as_stored(each) for tag, each in tags.items() if tag not in dropped
+            tag: value if str(value).isascii() else _as_stored(value)
+            for tag, value in tags.items()
+            if tag not in dropped and (location or is_safe_tag(tag, value))
         }
 
     new = Image.Exif()

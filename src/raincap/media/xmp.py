@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
 
 from lxml import etree
 
@@ -13,10 +14,18 @@ _NAMESPACES = {
     "Iptc4xmpCore": "http://iptc.org/std/Iptc4xmpCore/1.0/xmlns/",
     "dc": "http://purl.org/dc/elements/1.1/",
     "tiff": "http://ns.adobe.com/tiff/1.0/",
+    "exif": "http://ns.adobe.com/exif/1.0/",
+    "aux": "http://ns.adobe.com/exif/1.0/aux/",
+    "xmp": "http://ns.adobe.com/xap/1.0/",
+    "xmpRights": "http://ns.adobe.com/xap/1.0/rights/",
+    "photoshop": "http://ns.adobe.com/photoshop/1.0/",
+    "Iptc4xmpExt": "http://iptc.org/std/Iptc4xmpExt/2008-02-29/",
+    "GPano": "http://ns.google.com/photos/1.0/panorama/",
     "lr": "http://ns.adobe.com/lightroom/1.0/",
     "digiKam": "http://www.digikam.org/ns/1.0/",
     "raincap": "urn:raincap:xmp/1/",  # The 1 is the version of what raincap records there.
 }
+_PREFIXES = {namespace: prefix for prefix, namespace in _NAMESPACES.items()}
 _EMPTY = f'<x:xmpmeta xmlns:x="adobe:ns:meta/"><rdf:RDF xmlns:rdf="{_RDF[1:-1]}"/></x:xmpmeta>'.encode()
 _NOT_XML = re.compile(r"[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 
@@ -60,19 +69,41 @@ class Xmp:
             # Editors repeat the default under its own language, where it would hide the new text.
             if item.text in old and item.get(_LANGUAGE, "en").lower().startswith((_DEFAULT, "en")):
                 languages.remove(item)
-        languages.insert(0, _item(text, {_LANGUAGE: _DEFAULT}))
+        languages.insert(0, _item(text, _DEFAULT))
 
     def set_list(self, name: str, items: Sequence[str]) -> None:
         """The items that it has already stay as they are written."""
         listed = self._container(name, *(["Seq", "Bag"] if name == "digiKam:TagsList" else ["Bag", "Seq"]))
         had = {_text(item): item for item in listed.iterfind("*")}
-        listed[:] = [had[text] if text in had else _item(text, {}) for text in dict.fromkeys(items)]
+        listed[:] = [had[text] if text in had else _item(text) for text in dict.fromkeys(items)]
 
     def remove(self, name: str) -> None:
         for element in list(self._elements(name)):
             element.getparent().remove(element)
         for description in self._rdf.iterfind("*"):
             description.attrib.pop(_tag(name), None)
+
+    def adopt(self, other: "Xmp", name: str) -> None:
+        """Take a text from `other`, with its translations."""
+        self.remove(name)
+        if (languages := other._rdf.find(f"*/{_tag(name)}/{_RDF}Alt")) is not None:
+            self._description().append(deepcopy(languages.getparent()))
+        elif texts := other.texts(name):
+            self.set_text(name, texts[0])
+
+    def only(self, wanted: Callable[[str, str], bool]) -> "Xmp":
+        """A new packet of the texts that are `wanted`, given their property's name. Nothing else is in it."""
+        new = Xmp()
+        attributes = [pair for description in self._rdf.iterfind("*") for pair in description.items()]
+        for name, text in [*attributes, *((each.tag, each.text or "") for each in self._rdf.iterfind("*/*"))]:
+            if text.strip() and wanted(_name(name), text):
+                new._add(name).text = text
+        for container in (each for kind in ("Alt", "Bag", "Seq") for each in self._rdf.iterfind(f"*/*/{_RDF}{kind}")):
+            name = container.getparent().tag
+            if kept := [item for item in container.iterfind("*") if item.text and wanted(_name(name), item.text)]:
+                items = [_item(item.text, item.get(_LANGUAGE)) for item in kept]
+                etree.SubElement(new._add(name), container.tag).extend(items)
+        return new
 
     def without(self, unwanted: Callable[[str], object]) -> "Xmp":
         """A copy with no property, at any depth, for whose "{namespace}name" `unwanted` is true."""
@@ -93,9 +124,11 @@ class Xmp:
             for container in element.iterchildren(*(_RDF + kind for kind in kinds)):
                 return container
         self.remove(name)
-        prefix = name.partition(":")[0]
-        element = etree.SubElement(self._description(), _tag(name), nsmap={prefix: _NAMESPACES[prefix]})
-        return etree.SubElement(element, _RDF + kinds[0])
+        return etree.SubElement(self._add(_tag(name)), _RDF + kinds[0])
+
+    def _add(self, tag: str) -> etree._Element:
+        prefix = _name(tag).partition(":")[0]
+        return etree.SubElement(self._description(), tag, nsmap={prefix: _NAMESPACES[prefix]})
 
     def _description(self) -> etree._Element:
         if self._rdf.find("*") is None:
@@ -113,11 +146,16 @@ def _tag(name: str) -> str:
     return f"{{{_NAMESPACES[prefix]}}}{local}"
 
 
+def _name(tag: str) -> str:
+    namespace, _, local = tag[1:].partition("}")
+    return f"{_PREFIXES.get(namespace, '')}:{local}"
+
+
 def _text(element: etree._Element) -> str:
     return "".join(element.itertext()).strip()
 
 
-def _item(text: str, attributes: dict[str, str]) -> etree._Element:
-    item = etree.Element(f"{_RDF}li", attributes)
+def _item(text: str, language: str | None = None) -> etree._Element:
+    item = etree.Element(f"{_RDF}li", {_LANGUAGE: language} if language else {})
     item.text = as_xml_text(text)
     return item

@@ -9,6 +9,7 @@ from pathlib import Path
 from raincap.errors import DataError, ImageError, report
 from raincap.facts import THRESHOLD
 from raincap.media import descriptions
+from raincap.media.descriptions import ALT_TEXT, OUR_CAPTION
 from raincap.media.file_types import HEADER_BYTES, identify
 from raincap.media.metadata import Metadata
 from raincap.media.paths import sidecar_names
@@ -16,7 +17,7 @@ from raincap.media.xmp import Xmp
 from raincap.model.result import Caption
 from raincap.outputs.rows import Options, SidecarName, doubt_about
 from raincap.outputs.writers import TextWriter
-from raincap.system.storage import NO_ROOM, atomic_path
+from raincap.system.storage import NO_ROOM, write_atomically
 
 _LARGEST = 64_000_000  # bytes
 
@@ -51,16 +52,12 @@ class SidecarWriter(TextWriter):
         sidecar = self._names[path]
         with self._blaming(path):
             old = _read(sidecar)
-            if self._keeps(old):
+            if self._keeps(old, path):
                 report(f"{sidecar} got a caption meanwhile, which is kept")
                 return ""
             # Immich prefers a.jpg.xmp to a.xmp, so a new one must not hide what the other holds.
             start = _read(self._short_names[path]) if old is None and self._short_names else old
-            content = self._with_caption(start or b"", path, caption)
-            with atomic_path(sidecar) as partial:
-                partial.write_bytes(content)
-                if old is not None:
-                    partial.chmod(sidecar.stat().st_mode | 0o600)
+            write_atomically(sidecar, self._with_caption(start or b"", path, caption))
         if old is None and sidecar.stem != path.stem and not self._full:
             report(f"{path} shares its stem with another image, so its caption is in {sidecar.name}")
         return super().photo(path, caption)
@@ -68,17 +65,17 @@ class SidecarWriter(TextWriter):
     def _with_caption(self, old: bytes, photo: Path, caption: Caption) -> bytes:
         return f"{caption.text}\n".encode(errors="replace")
 
-    def _has_caption(self, old: bytes) -> bool:
-        return True
+    def _has_caption(self, old: bytes | None, photo: Path) -> bool:
+        return old is not None
 
-    def _keeps(self, old: bytes | None) -> bool:
-        return not self.options.overwrite and old is not None and self._has_caption(old)
+    def _keeps(self, old: bytes | None, photo: Path) -> bool:
+        return not self.options.overwrite and self._has_caption(old, photo)
 
     def _is_captioned(self, photo: Path) -> bool:
         """Whether the photo has a caption that must stay. Any trouble is reported when its turn comes."""
         try:
-            return photo.is_file() and self._keeps(_read(self._names[photo]))
-        except (DataError, OSError):
+            return photo.is_file() and self._keeps(_read(self._names[photo]), photo)
+        except (DataError, ImageError, OSError):
             return False
 
     @contextmanager
@@ -98,29 +95,29 @@ class AltTextWriter(SidecarWriter):
     suffix = ".xmp"
 
     def _with_caption(self, old: bytes, photo: Path, caption: Caption) -> bytes:
-        sidecar = Xmp(old)
-        descriptions.set_alt_text(sidecar, caption.text, overwrite=self.options.overwrite)
+        embedded = Metadata.read(photo)
+        sidecar = Xmp(old or bytes(embedded.xmp))  # digiKam reads a sidecar instead of the photo's own XMP.
+        self._edit(sidecar, caption, embedded)
         return bytes(sidecar)
 
-    def _has_caption(self, old: bytes) -> bool:
-        return bool(Xmp(old).texts(descriptions.ALT_TEXT))
+    def _edit(self, sidecar: Xmp, caption: Caption, photo: Metadata) -> None:
+        descriptions.set_alt_text(sidecar, caption.text, photo, overwrite=self.options.overwrite)
+
+    def _has_caption(self, old: bytes | None, photo: Path) -> bool:
+        return bool(Xmp(old or b"").texts(ALT_TEXT) or Metadata.read(photo).xmp.texts(ALT_TEXT))
 
 
-class DescriptionWriter(SidecarWriter):
+class DescriptionWriter(AltTextWriter):
     """XMP for photo managers. Even --overwrite replaces only what raincap wrote."""
 
-    suffix, usual_name = ".xmp", SidecarName.FULL
+    usual_name = SidecarName.FULL
 
-    def _with_caption(self, old: bytes, photo: Path, caption: Caption) -> bytes:
-        embedded = Metadata.read(photo)
+    def _edit(self, sidecar: Xmp, caption: Caption, photo: Metadata) -> None:
         keywords = [tag for tag, chance in caption.tags.items() if chance >= THRESHOLD]
-        # digiKam reads a sidecar instead of the photo's own XMP, so a new one starts from that.
-        sidecar = Xmp(old or bytes(embedded.xmp))
-        descriptions.describe(sidecar, caption.text, keywords, embedded)
-        return bytes(sidecar)
+        descriptions.describe(sidecar, caption.text, keywords + [each["name"] for each in caption.objects], photo)
 
-    def _has_caption(self, old: bytes) -> bool:
-        return bool(Xmp(old).texts(descriptions.OUR_CAPTION))
+    def _has_caption(self, old: bytes | None, photo: Path) -> bool:
+        return bool(Xmp(old or b"").texts(OUR_CAPTION))
 
 
 def _read(sidecar: Path) -> bytes | None:
