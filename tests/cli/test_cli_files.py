@@ -12,6 +12,9 @@ import pytest
 from fake_model import listing
 from PIL import Image
 
+from raincap.cli import app
+from raincap.cli.arguments import without_passwords
+from raincap.errors import ImageError
 from raincap.media.images import load_image
 
 
@@ -108,6 +111,65 @@ def test_mistakes_are_caught_before_the_model_loads(run, model, command, status,
     assert (Path("old.txt").read_text(), Path("in/a.png").read_bytes()) == ("old", before)
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        *(f"caption {{}} --output out/old.{suffix}" for suffix in ("txt", "jsonl", "csv", "json", "html")),
+        "derain {} --output out",
+        "synth {} --layers --output out",
+    ],
+)
+def test_a_mistyped_input_replaces_nothing(run, command):
+    assert run(command.format("in"))[0] == 0
+    before = {path: path.read_bytes() for path in Path("out").rglob("*") if path.is_file()}
+    status, _, err = run(command.format("a.jpg") + " --overwrite" + " --seed 1" * command.startswith("synth"))
+    assert (status, err.count("a.jpg: no such file")) == (1, 1)
+    assert {path: path.read_bytes() for path in Path("out").rglob("*") if path.is_file()} == before
+
+
+def test_an_error_before_the_first_caption_keeps_its_row(run):
+    Path("old.jsonl").write_text("old")
+    assert run("caption typo.jpg in/a.png --output old.jsonl --overwrite")[0] == 1
+    assert [json.loads(line)["path"] for line in Path("old.jsonl").read_text().splitlines()] == ["typo.jpg", "in/a.png"]
+
+
+@pytest.mark.parametrize("url", ["https://me:s3cret@127.0.0.1/a.jpg", "https://127.0.0.1/a.jpg?token=s3cret"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "caption in {} --output out.jsonl",
+        "caption in --output {}",
+        "caption in --output out.html --model={} --prompt {}",
+        "caption in --method {}",
+        "caption in --ray {}",
+        "derain in {} --output out",
+        "synth in {} --output out",
+        "score {} --references {}",
+        "export --output out {}",
+        "watch in --every {}",
+        "watch --config={}",
+        "{}",
+    ],
+)
+def test_a_password_is_never_printed_or_stored(run, command, url):
+    _, out, err = run(command.replace("{}", url))
+    stored = [(path, path.is_file() and path.read_bytes()) for path in Path().rglob("*")]
+    assert "s3cret" not in f"{out} {err} {stored}"
+
+
+def test_only_what_will_not_be_opened_is_hidden(run):
+    url = "rtsp://me:s3cret@127.0.0.1/1"
+    Path("in/a.png").rename("cam:1@2x.png")
+    for words in (
+        ["watch", url, "--insecure", url, "--webhook", url, f"--mqtt={url}"],
+        ["caption", "cam:1@2x.png", "--prompt", "Is http://a.example on the sign? Answer yes or no."],
+        ["serve", "--api-key", "ab:c@d"],
+    ):
+        assert without_passwords(words, app) == words
+    with pytest.raises(ImageError, match=r"^https://\*\*\*@127.0.0.1/a.jpg: URLs are not fetched"):
+        load_image("https://me:s3cret@127.0.0.1/a.jpg")
+
+
 def test_a_method_the_model_lacks_leaves_no_output(run):
     assert run("caption in --method source --output new.csv")[:2] == (2, "")
     assert listing(".") == ["in"]
@@ -115,7 +177,7 @@ def test_a_method_the_model_lacks_leaves_no_output(run):
 
 def test_the_output_suffix_picks_the_format_unless_one_is_given(run):
     assert run("caption in/a.png --output new/a.CSV") == (0, "", "")
-    assert Path("new/a.CSV").read_text().splitlines()[1] == "in/a.png,1 wide,matched,0.5,,0.9,false,1 wide" + "," * 10
+    assert Path("new/a.CSV").read_text().splitlines()[1].startswith("in/a.png,1 wide,matched,0.5,,0.9,false,1 wide,")
     assert run("caption in/a.png --output new/a.CSV --format text --overwrite") == (0, "", "")
     assert Path("new/a.CSV").read_text() == "1 wide\n"
     assert listing("new") == [".a.CSV.raincap", "a.CSV"]

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from raincap import __version__
+from raincap.cli.arguments import without_passwords
 from raincap.errors import RaincapError, UsageError, is_out_of_memory, missing_extra
 from raincap.system.cores import limit_numpy
 from raincap.system.storage import NO_ROOM
@@ -65,6 +66,7 @@ def main() -> None:
 
 
 def _run() -> None:
+    sys.argv[1:] = without_passwords(sys.argv[1:], app)
     try:
         app(prog_name="raincap")
     except ModuleNotFoundError as error:

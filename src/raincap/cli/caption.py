@@ -1,10 +1,11 @@
 """`raincap caption`."""
 
 import math
+import os
 import re
 import sys
 from collections.abc import Callable, Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -16,14 +17,15 @@ from raincap.cli import common
 from raincap.cli.common import Engine, Method, Speed
 from raincap.cluster.captioning import caption_on_ray
 from raincap.cluster.session import check_ray
-from raincap.errors import ImageError, UsageError, report
-from raincap.media.file_types import is_video
+from raincap.errors import ImageError, RaincapError, UsageError, report
+from raincap.media.file_types import is_photo, is_video
 from raincap.media.paths import find_images
 from raincap.model.result import Caption
 from raincap.outputs.caption_job import CaptionJob
-from raincap.outputs.destinations import is_stream, open_destination
+from raincap.outputs.destinations import open_destination
 from raincap.outputs.formats import FORMATS, OutputFormat, choose_format, formats_for
 from raincap.outputs.rows import Options, SidecarName
+from raincap.system.storage import is_stream
 
 Format = StrEnum("Format", {each.name.upper().replace("-", "_"): each.name for each in FORMATS})  # type: ignore[misc]
 
@@ -138,17 +140,28 @@ def caption(
         raise UsageError(f"--sidecar-name needs one of these formats: {sidecars}")
     photos = _find_photos(paths)
     file = chosen.writer_class().choose_file(paths, photos, output)
-    _caption_photos(job, photos, chosen, Options(file, overwrite, resume, sidecar_name), ray, workers)
+    _caption_photos(job, photos, chosen, Options(file, overwrite, resume, sidecar_name, prompt=prompt), ray, workers)
 
 
 def _are_videos(paths: list[Path]) -> bool:
-    videos = [path for path in paths if is_video(path)]
-    for path in paths:  # Refused here, because a row of results would repeat the URL, password and all.
+    videos = set(filter(is_video, paths))
+    for path in paths:
         if re.match(r"\w\w+:/" if path in videos else r"rtsps?:/|\w\w+:/[^/]*@", path.as_posix(), re.IGNORECASE):
             raise UsageError("URLs are not fetched; download the file, or follow a camera with `raincap watch`")
-    if videos and len(videos) < len(paths):
-        raise UsageError(f"{videos[0]} is a video; caption videos and photos in separate calls")
-    return bool(videos)
+    if not any(os.path.isdir(path) or is_photo(path) for path in paths if path not in videos):  # noqa: PTH112
+        return bool(videos) or any(map(_opens_as_video, paths))
+    if videos:
+        raise UsageError(f"{min(videos)} is a video; caption videos and photos in separate calls")
+    return False
+
+
+def _opens_as_video(path: Path) -> bool:
+    """Recorders have many containers and suffixes of their own, so FFmpeg has the last word."""
+    from raincap.video.recordings import VideoFile
+
+    with suppress(RaincapError), VideoFile(path):
+        return True
+    return False
 
 
 def _find_photos(paths: list[Path]) -> list[Path]:

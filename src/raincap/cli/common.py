@@ -1,7 +1,8 @@
 """What the commands share: options, checks on outputs, progress and the exit status."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
@@ -13,6 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 
 from raincap.errors import ImageError, UsageError, report
 from raincap.model.choices import ENGINES, SPEEDS
+from raincap.system.storage import is_read_only
 
 INTERRUPTED = 130  # the exit status after Ctrl-C
 
@@ -47,6 +49,8 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace existing o
 def check_outputs(outputs: Iterable[Path], photos: Iterable[Path], *, overwrite: bool) -> None:
     """Refuse, before any work is done, outputs that cannot or must not be written."""
     outputs = list(outputs)
+    if any(re.match(r"\w\w+:/", output.as_posix()) for output in outputs):
+        raise UsageError("an output must be a file or a folder, not a URL")
     for folder in {output.parent for output in outputs}:
         nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
         if not nearest.is_dir():
@@ -60,6 +64,8 @@ def check_outputs(outputs: Iterable[Path], photos: Iterable[Path], *, overwrite:
             raise UsageError(f"cannot write {output}: it is a folder")
         if _identity(output) in inputs:
             raise UsageError(f"{output} is one of the inputs; choose another --output")
+        if is_read_only(output):
+            raise UsageError(f"cannot write {output}: it is read-only")
     if existing and not overwrite:
         more = f" (and {len(existing) - 1} more)" if len(existing) > 1 else ""
         raise UsageError(f"{existing[0]} already exists{more}; pass --overwrite or choose another --output")
@@ -98,6 +104,14 @@ def errors_if_none_readable(photos: Iterable[Path]) -> list[ImageError]:
         else:
             return []
     return errors
+
+
+def exit_if_none_readable(photos: Sequence[Path]) -> None:
+    """So that a mistyped path replaces no earlier output."""
+    errors = errors_if_none_readable(photos)
+    for error in errors:
+        report(error)
+    exit_if_failed(len(errors), len(photos))
 
 
 @contextmanager

@@ -33,7 +33,7 @@ def derain(
     device: common.Device = "auto",
     strength: Annotated[float, typer.Option(help="From 0, the photo as it is, to 1, all the rain out.")] = 1.0,
     format: Annotated[Format, typer.Option("--format", help="same keeps each photo's own format.")] = Format.PNG,
-    location: Annotated[bool, typer.Option(help="Keep the GPS position and the place names in the metadata.")] = True,
+    location: Annotated[bool, typer.Option(help="Keep the position, and all metadata that could hold one.")] = True,
     engine: common.EngineOption = common.DEFAULT_ENGINE,
 ) -> None:
     """Write photos with the rain taken out, each at its own size and with its EXIF, XMP and colour profile."""
@@ -49,10 +49,7 @@ def derain(
         for photo, stem in output_names(photos).items()
     }
     common.check_outputs((path for group in targets.values() for path in group), photos, overwrite=overwrite)
-    errors = common.errors_if_none_readable(photos)
-    for problem in errors:
-        report(problem)
-    common.exit_if_failed(len(errors), len(photos))
+    common.exit_if_none_readable(photos)
 
     derainer = raincap.load_restorer(model, device=device, engine=engine.value)
 

@@ -80,6 +80,8 @@ def synth(
         inputs = [*paths, *job.sources.values(), *(source.files if isinstance(source, DepthMaps) else ())]
         common.check_outputs(job.touched, [*inputs, captions] if captions else inputs, overwrite=True)
         common.check_outputs(job.foreign, (), overwrite=overwrite)
+        if overwrite:
+            common.exit_if_none_readable([item.path for item in items])
         if done := len(items) - len(job.pending):
             report(f"{done} of {len(items)} photos are already done")
         failed = _run(job, source, device, ray, workers)

@@ -13,9 +13,10 @@ import typer
 from raincap.cli import common
 from raincap.errors import UsageError, report
 from raincap.media.paths import output_names
-from raincap.outputs.destinations import check_free, is_stream, open_destination
+from raincap.outputs.destinations import check_free, open_destination
 from raincap.outputs.formats import OutputFormat, choose_format
 from raincap.outputs.rows import Options
+from raincap.system.storage import is_stream
 from raincap.video import TimedCaption, VideoError, caption_video
 from raincap.video.recordings import VideoFile, check_interval
 from raincap.video.scenes import ChangeDetector

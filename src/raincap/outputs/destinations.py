@@ -15,7 +15,7 @@ from raincap.media.paths import composed, place_of
 from raincap.model.result import Caption
 from raincap.outputs.formats import OutputFormat
 from raincap.outputs.rows import Options, Span, Writer, rounded
-from raincap.system.storage import Journal, atomic_path, beside, locked, naming, write_all, write_atomically
+from raincap.system.storage import Journal, atomic_path, beside, is_stream, locked, naming, write_all, write_atomically
 
 FORMAT_VERSION = 1  # of the journal beside a results file
 
@@ -32,6 +32,7 @@ class Destination(ABC):
         self.writer = writer
         self.pending: dict[Path, float] = {}  # the inputs to caption; a video, from that second on
         self.done: list[Path] = []  # in an earlier run
+        self._holds_older = False  # results, which stay until there is a new one
 
     def write(self, path: Path, result: Caption | Exception, span: Span | None = None) -> None:
         """A photo's result, a video's error, or the caption for a `span` of a video."""
@@ -45,6 +46,8 @@ class Destination(ABC):
         if isinstance(result, Exception):
             text = self.writer.error(path, result)
             self.writer.errors += 1
+            if text and self._holds_older and not self.writer.options.video:  # The row may never be written.
+                report(result)
         self._add(text, path, failed=isinstance(result, Exception), until=float(span[1]) if span else None)
 
     def complete(self, video: Path) -> None:
@@ -121,8 +124,8 @@ class ResultsFile(Destination):
         if format.name == "text" and len(inputs) == 1:  # Its lines have no path.
             layout = "text of one video" if options.video else "text for one photo"
         self._settings = {"format": layout, **settings}
-        resuming = options.resume and self._path.exists() and self._path.stat().st_size
-        self._entries = self._whole(self._announced()) if resuming else []
+        filled = self._path.exists() and self._path.stat().st_size > 0
+        self._entries = self._whole(self._announced()) if options.resume and filled else []
 
         find = _input_finder(inputs)
         found = {entry: find(entry.path, entry.place) for entry in self._entries[1:]}
@@ -130,6 +133,7 @@ class ResultsFile(Destination):
         if others and format.subtitles:
             raise UsageError(f"{self._name} holds the captions of {others[0]}; {_START_AFRESH}")
         super().__init__(kind([*others, *inputs], options))
+        self._holds_older = filled and not options.resume
         self.writer.captions = sum(entry.size > 0 and not entry.failed for entry in found)
         if any(entry.size for entry in self._entries):
             with self._path.open("rb") as file:
@@ -152,11 +156,10 @@ class ResultsFile(Destination):
     def _add(self, text: str, path: Path, *, failed: bool, until: float | None) -> None:
         row = text.encode()
         self._waiting.append((row, _Entry.of(row, str(path), place_of(path), failed)._replace(until=until)))
-        begun = self._file or self._entries
-        if failed and self.writer.options.video and not begun and (self._path.exists() or not row):
-            return  # A video's errors alone neither replace an older file nor make an empty one.
+        if failed and (self._holds_older or (self.writer.options.video and not (row or self._file or self._entries))):
+            return  # Errors alone do not replace an older file, and a video's make no empty one.
         with self._explaining():
-            self._file = self._file or self._start()
+            self._file, self._holds_older = self._file or self._start(), False
             while self._waiting:
                 self._append(self._file, *self._waiting.pop(0))
 
@@ -210,7 +213,7 @@ class ResultsFile(Destination):
         lines = [{"format_version": FORMAT_VERSION, "settings": self._settings}, *(entry.stored() for entry in kept)]
         self._end = sum(entry.size for entry in kept)
         if not self._entries:
-            self._path.unlink(missing_ok=True)
+            write_atomically(self._path, b"")
             self._journal.rewrite(*lines)
             write_atomically(self._path, header + self._ending)
         else:
@@ -223,7 +226,6 @@ class ResultsFile(Destination):
 
     def _drop_retried(self) -> None:
         with atomic_path(self._path) as partial, partial.open("wb") as new, self._path.open("rb") as old:
-            partial.chmod(self._path.stat().st_mode)
             for entry in self._entries:
                 row = old.read(entry.size)
                 if entry not in self._retried:
@@ -280,11 +282,6 @@ def open_destination(
 def check_free(file: Path, *, may_exist: bool) -> None:
     if file.exists() and not may_exist:
         raise UsageError(f"{file} already exists; pass --resume, --overwrite or another --output")
-
-
-def is_stream(output: Path) -> bool:
-    """A pipe or a device, which is written to and never replaced."""
-    return output.is_char_device() or output.is_fifo()
 
 
 def _input_finder(inputs: Sequence[Path]) -> Callable[[str, str], Path | None]:

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import secrets
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -20,18 +21,68 @@ _LONGEST_NAME = 240  # bytes, to leave room for the hidden files' suffixes
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """Yield a hidden sibling to write to, which replaces `path` if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{secrets.token_hex(6)}.partial")
+    """Yield a hidden file to write to, which replaces `path` if the block succeeds.
+
+    As with a plain write, a link is followed, the file keeps its owner and permissions, and a read-only one is refused.
+    """
+    if is_stream(path):
+        yield path
+        return
+    if is_read_only(path):
+        raise PermissionError(errno.EACCES, "it is read-only", str(path))
+    target = Path(os.path.realpath(path))
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{secrets.token_hex(6)}.partial")
     try:
         with naming(path, partial):
+            partial.touch(0o600 if target.exists() else 0o666)
             yield partial
             with partial.open("rb+") as file:
                 os.fsync(file.fileno())
-            partial.replace(path)
+            try:
+                _pass_on_access(target, partial)
+            except PermissionError:  # Only root can give a file away, so another user's is changed in place.
+                _overwrite(target, partial.read_bytes())
+            else:
+                partial.replace(target)
     finally:
         with suppress(OSError):  # On a read-only disk, even deleting what is not there fails.
             partial.unlink()
+
+
+def is_stream(output: Path) -> bool:
+    """A pipe or a device, which is written to and never replaced."""
+    return output.is_char_device() or output.is_fifo()
+
+
+def is_read_only(path: Path) -> bool:
+    """Also to root, whom permissions do not bind."""
+    return path.exists() and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK))
+
+
+def _pass_on_access(old: Path, new: Path) -> None:
+    if not old.exists():
+        return
+    was, now = old.stat(), new.stat()
+    if (was.st_uid, was.st_gid) != (now.st_uid, now.st_gid):
+        os.chown(new, was.st_uid, was.st_gid)
+    shutil.copystat(old, new)  # The mode, and access control lists.
+    os.utime(new)
+
+
+def _overwrite(path: Path, content: bytes) -> None:
+    """What makes the file longer is written first, so that a full disk leaves it as it was."""
+    with path.open("r+b", buffering=0) as file:
+        end = file.seek(0, os.SEEK_END)
+        try:
+            write_all(file, content[end:])
+        except OSError:
+            file.truncate(end)
+            raise
+        file.seek(0)
+        write_all(file, content[:end])
+        file.truncate(len(content))
+        os.fsync(file.fileno())
 
 
 @contextmanager
