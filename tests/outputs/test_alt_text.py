@@ -16,10 +16,12 @@ from fake_model import listing
 from PIL import Image
 
 from raincap.media.descriptions import ALT_TEXT, set_alt_text
+from raincap.media.metadata import Metadata
 from raincap.media.xmp import Xmp
 
 ODD = 'A "café" <b>&amp; ]]> </p><script>x</script> 雨 ☔.'
 BLANK = {"text": "Nothing can be made out in this image.", "confidence": 0.0, "blank": True}
+CAR = {"name": "car", "score": 0.97, "box": [0.25, 0.5, 0.75, 1.0]}
 RDF, IPTC = "http://www.w3.org/1999/02/22-rdf-syntax-ns#", "http://iptc.org/std/Iptc4xmpCore/1.0/xmlns/"
 
 needs_exiftool = pytest.mark.skipif(not shutil.which("exiftool"), reason="needs exiftool")
@@ -46,7 +48,7 @@ def canonical(content):
 
 
 def with_alt_text(content, text):
-    set_alt_text(sidecar := Xmp(content), text, overwrite=True)
+    set_alt_text(sidecar := Xmp(content), text, Metadata(), overwrite=True)
     return bytes(sidecar)
 
 
@@ -192,7 +194,7 @@ def test_hugging_face_datasets_opens_the_folder(run, model, monkeypatch):
     import datasets
 
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    model.says = {"b.png": BLANK}
+    model.says = {"b.png": BLANK, "c.png": {"objects": [CAR], "guess": "A horse."}}
     Path("in/empty.png").write_bytes(b"")
     Image.new("RGB", (7, 5)).save("in/a.jpg")
     assert run("caption in --format imagefolder")[0] == 1
@@ -202,6 +204,7 @@ def test_hugging_face_datasets_opens_the_folder(run, model, monkeypatch):
     assert (run("caption in --format imagefolder --resume")[0], model.seen) == (1, ["empty.png", "a.png"])
     rows = datasets.load_dataset("imagefolder", data_dir="in", cache_dir="cache", split="train")
     assert [(row["image"].width, row["text"]) for row in rows] == [(n, f"{n} wide") for n in (7, 1, 3, 4)]
+    assert [(json.loads(row["objects"]), row["guess"]) for row in rows][1:3] == [([], ""), ([CAR], "A horse.")]
 
 
 def test_the_gallery_holds_its_images_and_text_stays_text(run, model):
@@ -223,3 +226,16 @@ def test_the_gallery_holds_its_images_and_text_stays_text(run, model):
     assert (thumbnail.size, dict(thumbnail.getexif())) == ((300, 512), {})
     for text in (ODD, "in/d<i>&'.jpg", "in/e<u>.png: the file is empty", "Blank frame", "Low confidence"):
         assert text in "".join(words)
+
+
+def test_the_gallery_shows_the_question_and_draws_the_boxes(run, model):
+    Image.new("RGB", (60, 100)).save("d.png")
+    model.says = {"d.png": {"text": "Yes.", "objects": [CAR], "guess": "A <horse>.", "visibility": None}}
+    assert run("caption d.png --output page.html --prompt Is<b>it?")[0] == 0
+    page = Path("page.html").read_text("utf-8")
+    assert 'alt="Is&lt;b&gt;it? Yes."' in page
+    assert "<strong>Is&lt;b&gt;it?</strong>" in page
+    assert "may be wrong</summary>A &lt;horse&gt;." in page
+    drawing = ElementTree.fromstring(re.search("<svg.*</svg>", page)[0])
+    assert [float(side) for side in drawing.get("viewBox").split()] == [0, 0, 180, 300]
+    assert [float(drawing[0].get(name)) for name in ("x", "y", "width", "height")] == [45, 150, 90, 150]

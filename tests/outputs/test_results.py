@@ -11,6 +11,7 @@ import pytest
 from writing import open_writer
 
 from raincap.errors import ImageError
+from raincap.facts import TAGS
 from raincap.model.result import Caption
 
 
@@ -27,19 +28,8 @@ def written(format, results):
     return stream.getvalue()
 
 
-LATER_COLUMNS = [
-    "scene",
-    "weather",
-    "probability",
-    "rain",
-    "snow",
-    "fog",
-    "dust",
-    "flood",
-    "night",
-    "person",
-    "vehicle",
-]
+LATER_COLUMNS = ["scene", "weather", "probability", *TAGS, "objects", "guess", "count"]
+NO_FACTS = [*[""] * (2 + len(TAGS)), "[]", "", ""]
 MIXED = {"a.jpg": said("A bus."), "bad.jpg": ImageError("bad.jpg: empty"), "雨.png": said('A "b", c.', None, None)}
 
 
@@ -64,6 +54,17 @@ def test_doubts_are_in_the_row_or_else_on_standard_error(capsys):
     assert written("text", {"dim.png": results["dim.png"]}) == "A cat.\n"
 
 
+def test_objects_and_a_withheld_guess_are_in_each_row_and_need_no_warning(capsys):
+    car = {"name": "car", "score": 0.97049, "box": [0.46001, 0.53, 0.71, 0.8]}
+    results = {"a.jpg": replace(said("A car.", None, 0.1), objects=[car], guess="=A horse.")}
+    cars = [{"name": "car", "score": 0.97, "box": [0.46, 0.53, 0.71, 0.8]}]
+    for row in (json.loads(written("jsonl", results)), *json.loads(written("coco", results))):
+        assert (row["objects"], row["guess"]) == (cars, "=A horse.")
+    [row] = csv.DictReader(io.StringIO(written("csv", results)))
+    assert (json.loads(row["objects"]), row["guess"], row["visibility"]) == (cars, "'=A horse.", "")
+    assert (written("text", results), capsys.readouterr().err) == ("A car.\n", "")
+
+
 def test_jsonl():
     seen = {"method": "matched", "blank": False, "weather": None, "tags": {}, "probability": None}
     seen |= {"objects": [], "guess": None, "count": None}
@@ -77,21 +78,21 @@ def test_jsonl():
 def test_csv():
     assert list(csv.reader(io.StringIO(written("csv", MIXED)))) == [
         ["path", "caption", "method", "visibility", "error", "confidence", "blank", *LATER_COLUMNS],
-        ["a.jpg", "A bus.", "matched", "0.123", "", "0.877", "false", "A bus.", *[""] * 10],
-        ["bad.jpg", "", "", "", "bad.jpg: empty", *[""] * 13],
-        ["雨.png", 'A "b", c.', "matched", "", "", "", "false", 'A "b", c.', *[""] * 10],
+        ["a.jpg", "A bus.", "matched", "0.123", "", "0.877", "false", "A bus.", *NO_FACTS],
+        ["bad.jpg", "", "", "", "bad.jpg: empty", *[""] * (2 + len(LATER_COLUMNS))],
+        ["雨.png", 'A "b", c.', "matched", "", "", "", "false", 'A "b", c.', *NO_FACTS],
     ]
 
 
 def test_the_weather_the_tags_and_the_chance_of_yes_are_in_the_row():
-    tags = dict.fromkeys(LATER_COLUMNS[3:], 0.0) | {"rain": 0.94449, "flood": 0.8806}
+    tags = dict.fromkeys(TAGS, 0.0) | {"rain": 0.94449, "flood": 0.8806}
     facts = {"scene": "A bus.", "weather": "rain", "tags": tags, "probability": 0.06951}
     results = {"a.jpg": replace(said("A bus in rain."), **facts)}
     rounded = facts | {"tags": tags | {"rain": 0.944, "flood": 0.881}, "probability": 0.07}
     row = json.loads(written("jsonl", results))
     assert {name: row[name] for name in facts} == rounded
     _, row = csv.reader(io.StringIO(written("csv", results)))
-    assert row[7:] == ["A bus.", "rain", "0.07", "0.944", "0.0", "0.0", "0.0", "0.881", "0.0", "0.0", "0.0"]
+    assert row[7:18] == ["A bus.", "rain", "0.07", "0.944", "0.0", "0.0", "0.0", "0.881", "0.0", "0.0", "0.0"]
 
 
 @pytest.mark.parametrize("text", ["=1+1", "+1", "-1", "@SUM(A1)", " =1"])
@@ -110,7 +111,8 @@ def test_coco(capsys):
     }
     results = {"bad.jpg": MIXED["bad.jpg"]} | dict.fromkeys(ids, said("A bus."))
     assert json.loads(written("coco", results)) == [
-        {"image_id": id, "caption": "A bus.", "file_name": Path(name).name} for name, id in ids.items()
+        {"image_id": id, "caption": "A bus.", "file_name": Path(name).name, "objects": [], "guess": None}
+        for name, id in ids.items()
     ]
     assert "bad.jpg: empty" in capsys.readouterr().err
     assert json.loads(written("coco", {"bad.jpg": MIXED["bad.jpg"]})) == []
@@ -126,7 +128,7 @@ def test_odd_names_cannot_break_a_row(seed):
     )
     assert [line.count("\t") for line in text.splitlines()] == [1] * 5
     assert [json.loads(line)["path"] for line in jsonl.splitlines()] == names
-    assert [len(row) for row in csv.reader(table.splitlines())] == [18] * 6
+    assert [len(row) for row in csv.reader(table.splitlines())] == [7 + len(LATER_COLUMNS)] * 6
     assert [row["file_name"] for row in json.loads(coco)] == names
 
 

@@ -27,14 +27,18 @@ def rounded(caption: Caption) -> Caption:
     """With the numbers that its row shows, so that whatever is decided from them agrees with the row."""
     shares = {name: getattr(caption, name) for name in ("visibility", "confidence", "probability")}
     changes: Row = {name: round(float(share), 3) for name, share in shares.items() if share is not None}
+    changes["objects"] = [
+        {**each, "score": round(float(each["score"]), 3), "box": [round(float(side), 3) for side in each["box"]]}
+        for each in caption.objects
+    ]
     return replace(caption, **changes, tags={tag: round(float(chance), 3) for tag, chance in caption.tags.items()})
 
 
 def doubt_about(caption: Caption) -> str | None:
-    """Why a reader should not rely on the text, if there is a reason."""
+    """Why a reader should not rely on the text, if there is a reason. With its guess withheld, the text is sure."""
     if caption.blank:
         return "blank frame, with nothing to describe"
-    if caption.confidence is not None and caption.confidence < LOW_CONFIDENCE:
+    if caption.guess is None and caption.confidence is not None and caption.confidence < LOW_CONFIDENCE:
         return f"low confidence ({caption.confidence:.2f}), so the caption may be wrong"
     return None
 
@@ -53,6 +57,7 @@ class Options:
     resume: bool = False
     sidecar_name: SidecarName | None = None
     video: bool = False  # The inputs are videos.
+    prompt: str | None = None
 
 
 class Writer:

@@ -68,7 +68,7 @@ class JsonLinesWriter(Writer):
 class CsvWriter(JsonLinesWriter):
     # New columns go last, for scripts that count them.
     _columns: Sequence[str] = ("path", "caption", "method", "visibility", "error", "confidence", "blank")
-    _columns = (*_columns, "scene", "weather", "probability", *TAGS)
+    _columns = (*_columns, "scene", "weather", "probability", *TAGS, "objects", "guess", "count")
     header = ",".join(_columns) + "\n"
 
     def follow(self, first_line: str) -> None:
@@ -92,7 +92,8 @@ class CocoWriter(Writer):
         image_id = _image_id(path)
         if self._uses[image_id] > 1:  # A scorer would take them for one photo.
             image_id = str(path)
-        row = {"image_id": image_id, "caption": caption.text, "file_name": path.name}
+        row: Row = {"image_id": image_id, "caption": caption.text, "file_name": path.name}
+        row |= {"objects": caption.objects, "guess": caption.guess}
         return (",\n" if self.captions else "\n") + json.dumps(row)
 
 
@@ -127,9 +128,12 @@ class ImageFolderWriter(Writer):
         if UNFIT_FOR_DATASETS.search(name):
             raise ImageError(f"{path}: an imagefolder cannot hold a name with '\\', '::' or bytes that are not text")
         row = row_of(caption, file_name=name, text=caption.text)
+        # `datasets` takes each column's type from the first rows, and an empty list or a null has none.
+        row |= {"objects": json.dumps(row["objects"]), "guess": caption.guess or ""}
         if not self._columns:  # `datasets` wants the same in every row, and Parquet has no type for an empty object.
-            facts = ["weather", "tags"] * bool(caption.tags) + ["probability"] * (caption.probability is not None)
-            self._columns = ["file_name", "text", "confidence", "scene", *facts]
+            facts = ["weather", "tags"] * bool(caption.tags)
+            answers = [name for name in ("probability", "count") if row[name] is not None]
+            self._columns = ["file_name", "text", "confidence", "scene", *facts, *answers, "objects", "guess"]
         return json.dumps({column: row.get(column) for column in self._columns}) + "\n"
 
 
@@ -146,6 +150,8 @@ def _clock(seconds: float) -> str:
 def _cell(value: object) -> object:
     if isinstance(value, bool):
         return str(value).lower()
+    if isinstance(value, list):
+        return json.dumps(value)
     if not isinstance(value, str):
         return value
     text = one_line(value)
