@@ -68,10 +68,11 @@ def test_firefox_captions_asks_copies_adds_rain_and_explains_a_bad_file(page, tm
         page.call("Navigate", url=server.url)
         page.on("#files", "ElementSendKeys", text="\n".join(map(str, files)))
         page.shows("#summary", "1 of 2 captioned, 1 with an error")
-        until(lambda: "busy" not in page.on(".card", "GetElementAttribute", name="class"))
+        until(lambda: "busy" not in page.on(".task", "GetElementAttribute", name="class"))
         page.shows("[data-part=ours]", STORM["text"])
-        page.shows("[data-part=weather]", "Rain 94%")
+        page.shows("[data-part=weather]", "rain (94%)")
         page.shows(".card + .card [data-part=error]", "cut off")
+        page.on("summary", "ElementSendKeys", text=ENTER)
         until(lambda: page.on("[data-part=restored]", "GetElementProperty", name="naturalWidth") == 48)
 
         page.on("[data-part=question]", "ElementSendKeys", text=f"Is it dry?{ENTER}")

@@ -99,7 +99,7 @@ async function send(route, options) {
   if (response.ok && answer) return answer;
   if (response.status === 401) throw new Problem("The API key is missing or wrong. Enter it at the top.", "key");
   const message = answer?.error?.message ?? `The server gave an unexpected answer (${response.status}).`;
-  const passing = response.status >= 500 || [200, 408, 429].includes(response.status);
+  const passing = (response.status >= 500 && response.status !== 501) || [200, 408, 429].includes(response.status);
   const cause = message.replace(/^the request's body: /, "Cannot read this file: ");
   const problem = new Problem(cause, passing ? "retry" : null);
   problem.retryAfter = Number(response.headers.get("Retry-After"));

@@ -1,6 +1,7 @@
 // Ways for a result to leave the page, and for a message to reach the user.
 
 import { Problem } from "./api.js";
+import { make } from "./parts.js";
 
 /** Show an error where it is in view, until it is dismissed or replaced. */
 export function notify(text) {
@@ -20,7 +21,7 @@ export function whenPressed(button, action) {
 
 /** Tell a screen reader. */
 export function announce(text) {
-  const line = Object.assign(document.createElement("p"), { textContent: text });
+  const line = make("p", text);
   document.getElementById("announcements").append(line);
   setTimeout(() => line.remove(), 20_000);
 }
@@ -37,7 +38,7 @@ export async function copy(text, button) {
 
 /** Over plain HTTP, as from a phone, browsers have no other. */
 function copyTheOldWay(text) {
-  const holder = Object.assign(document.createElement("pre"), { textContent: text, className: "unseen" });
+  const holder = make("pre", text, "unseen");
   document.body.append(holder);
   getSelection().selectAllChildren(holder);
   const copied = document.execCommand("copy");

@@ -13,13 +13,13 @@ let cards = []; // in the page's order
 function add(photos) {
   notify(photos.length ? "" : "That was not a file. Save the image first, or copy the image itself.");
   if (!photos.length) return;
-  const added = photos.map((photo) => new Card(photo));
+  const added = photos.map((photo) => new Card(photo, photos.length === 1));
   cards = [...added, ...cards];
   byId("cards").prepend(...added.map((card) => card.element));
   announce(`Captioning ${added.length === 1 ? added[0].name : `${added.length} photos`}.`);
   for (const card of added) {
     card.element.addEventListener("changed", () => {
-      if (card.problem?.remedy === "key") askForKey();
+      if (card.tasks.some((task) => task.problem?.remedy === "key")) askForKey();
       showSummary();
     });
     card.element.addEventListener("removed", () => {
@@ -28,7 +28,8 @@ function add(photos) {
     });
     card.run();
   }
-  added[0].element.scrollIntoView({ block: "nearest" });
+  added[0].parts.name.focus({ preventScroll: true });
+  added[0].element.scrollIntoView();
 }
 
 for (const [button, input] of [["choose", "files"], ["photograph", "camera"]]) {
@@ -53,8 +54,8 @@ document.addEventListener("drop", (event) => {
   droppedPhotos(event.dataTransfer).then(add, (error) => notify(Problem.of(error).message));
 });
 
-const rows = () => cards.map((card) => card.row);
-const needing = (remedy) => cards.filter((card) => card.problem?.remedy === remedy);
+const rows = () => cards.flatMap((card) => card.rows);
+const needing = (remedy) => cards.flatMap((card) => card.tasks).filter((task) => task.problem?.remedy === remedy);
 const timestamp = () => new Date().toLocaleString("sv").replace(/\D/g, "-"); // Swedish puts the year first.
 const saveAll = (text, suffix) => download(new Blob([text]), `raincap-${timestamp()}.${suffix}`);
 
@@ -63,13 +64,13 @@ whenPressed(byId("save-csv"), () => saveAll(asCsv(rows()), "csv"));
 whenPressed(byId("save-jsonl"), () => saveAll(asJsonLines(rows()), "jsonl"));
 whenPressed(byId("retry-all"), () => {
   byId("summary").focus();
-  for (const card of needing("retry")) card.retry();
+  for (const task of needing("retry")) task.retry();
 });
 whenPressed(byId("dismiss"), () => notify(""));
 
 function showSummary() {
-  const done = cards.filter((card) => card.shown.ours).length;
-  const failed = cards.filter((card) => card.problem).length;
+  const done = cards.filter((card) => card.result).length;
+  const failed = cards.filter((card) => card.tasks.some((task) => task.problem)).length;
   byId("all").hidden = !cards.length;
   byId("summary").textContent = `${done} of ${cards.length} captioned${failed ? `, ${failed} with an error` : ""}`;
   byId("copy-all").disabled = !done;
@@ -97,7 +98,7 @@ byId("key-form").onsubmit = async (event) => {
   byId("key-form").hidden = true;
   byId("choose").focus();
   announce("The key is accepted.");
-  for (const card of needing("key")) card.retry();
+  for (const task of needing("key")) task.retry();
 };
 
 health().then(

@@ -1,10 +1,12 @@
-// Every photo's result in one file, with the rows and columns of `raincap caption`.
+// Every photo's result in one file, with the rows and columns of `raincap caption`, and its doubt.
+
+import { withDoubt } from "./words.js";
 
 const COLUMNS = `path caption method visibility error confidence blank scene weather probability
-  rain snow fog dust flood night person vehicle`.split(/\s+/);
+  rain snow fog dust flood night person vehicle animal objects guess count doubt`.split(/\s+/);
 
 export function asText(rows) {
-  return rows.flatMap(({ path, caption }) => (caption ? `${path}\t${caption}` : [])).join("\n");
+  return rows.flatMap((row) => (row.caption ? `${row.path}\t${withDoubt(row)}` : [])).join("\n");
 }
 
 export function asJsonLines(rows) {
@@ -17,6 +19,7 @@ export function asCsv(rows) {
 }
 
 function cell(value) {
+  if (Array.isArray(value)) return cell(JSON.stringify(value));
   const text = /^\s*[=+\-@]/.test(value) ? `'${value}` : String(value); // Or a spreadsheet takes it for a formula.
   return /[",\r\n]/.test(text) ? `"${text.replaceAll('"', '""')}"` : text;
 }
