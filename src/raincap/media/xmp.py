@@ -43,9 +43,9 @@ class Xmp:
             raise DataError(f"is not well-formed XML ({error.msg})") from error
         if self._tree.docinfo.doctype:
             raise DataError("has a DOCTYPE, which XMP does not allow")
-        self._rdf = next(self._tree.iter(f"{_RDF}RDF"), None)
-        if self._rdf is None:
+        if (rdf := next(self._tree.iter(f"{_RDF}RDF"), None)) is None:
             raise DataError("is not XMP")
+        self._rdf = rdf
 
     def __bytes__(self) -> bytes:
         return etree.tostring(self._tree, encoding="utf-8") + b"\n"

@@ -36,7 +36,7 @@ class SidecarWriter(TextWriter):
     def pending(self) -> list[Path]:
         bare = [photo for photo in self.paths if not self._is_captioned(photo)]
         if kept := len(self.paths) - len(bare):
-            report(f"{kept} of {len(self.paths)} photos already have a caption; --overwrite replaces those")
+            report(f"{kept} of {len(self.paths)} photos already have a caption; --overwrite replaces those in sidecars")
         folders = Counter(photo.parent for photo in bare if os.path.lexists(photo))
         closed = {folder: count for folder, count in folders.items() if not os.access(folder, os.W_OK)}
         for folder, count in closed.items():
