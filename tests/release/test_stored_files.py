@@ -249,11 +249,15 @@ def test_only_the_model_of_the_same_name_takes_over_and_it_says_so_once(notes, m
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "vtt", "srt", "txt"])
-def test_a_half_captioned_video_goes_on(notes, lookout, capsys, suffix):
+def test_a_half_captioned_video_goes_on(notes, lookout, capsys, suffix, monkeypatch):
+    Path("weights/default").mkdir(parents=True)
+    Path("weights/default/raincap.json").write_text("a later model")
+    monkeypatch.setattr(caption_job, "PACKAGED", Path("weights"))
     file = Path(f"video/drive.{suffix}")
     half = file.read_text()
     run(notes["video"][suffix] + " --resume")
-    assert "going on from 1.0 s" in capsys.readouterr().err
+    told = capsys.readouterr().err
+    assert ("going on from 1.0 s" in told, "begun by an earlier 'default' model" in told) == (True, True)
     assert file.read_text().startswith(half)
     captions = [row["caption"] for row in read_rows(file)] if suffix == "jsonl" else file.read_text().split()
     assert [word for word in captions if word in COLOURS] == ["red", "green", "blue", "yellow"]

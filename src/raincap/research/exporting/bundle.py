@@ -1,6 +1,7 @@
 """Everything that `raincap export` writes. Nothing appears in the folder until all is written and checked."""
 
 import json
+import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +19,7 @@ from raincap.facts import THRESHOLD
 from raincap.model.folder import ModelFolder
 from raincap.networks.smolvlm_backbone import SmolVLM
 from raincap.research.exporting import graphs, hf_folder
+from raincap.system.storage import atomic_path
 
 FORMAT_VERSION = 1
 MANIFEST = "export.json"
@@ -88,7 +90,6 @@ def _publish(staging: Path, output: Path) -> list[Path]:
     written = [output / entry.name for entry in sorted(staging.iterdir())]
     (output / MANIFEST).unlink(missing_ok=True)
     for file in sorted(filter(Path.is_file, staging.rglob("*")), key=lambda file: file.name == MANIFEST):
-        target = output / file.relative_to(staging)
-        target.parent.mkdir(exist_ok=True)
-        file.replace(target)
+        with atomic_path(output / file.relative_to(staging)) as partial:
+            shutil.move(file, partial)
     return written
