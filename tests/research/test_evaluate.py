@@ -4,9 +4,11 @@ import json
 import re
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from conftest import run_in_process
+from PIL import Image
 from pycocoevalcap.cider.cider import Cider
 
 import raincap
@@ -14,6 +16,7 @@ from raincap.datasets.captions import read_captions
 from raincap.datasets.tokenizer import tokenize
 from raincap.engines.methods import Method
 from raincap.model.folder import ModelFolder
+from raincap.research.reproduction.figures import loss_curves
 
 CPU = torch.device("cpu")
 
@@ -101,7 +104,7 @@ def test_table_i_is_the_same_in_every_format(finished):
     document = json.loads((finished / "table.json").read_text())
     rainy = [row["method"] for row in document["rows"] if row["rain"]]
     assert rainy == ["plain", "source", "derained", "matched"]
-    for name in ("table.txt", "table.md", "report.html"):
+    for name in ("table.txt", "table.md", "table.tex", "report.html"):
         text = (finished / name).read_text(encoding="utf-8")
         for row in document["rows"]:
             assert f"{row['scores']['CIDEr']:.3f} [" in text
@@ -111,7 +114,11 @@ def test_table_i_is_the_same_in_every_format(finished):
 def test_the_report_has_every_figure_and_needs_no_other_file(finished):
     page = (finished / "report.html").read_text(encoding="utf-8")
     assert all(heading in page for heading in ("Fig. 6", "Fig. 7", "Fig. 8", "Attention for each word"))
-    assert page.count("<svg") == 5
+    for name in ("losses", "fig6", "fig7", "fig8", "attention"):
+        assert (finished / "figures" / f"{name}.pdf").read_bytes().startswith(b"%PDF")
+        assert Image.open(finished / "figures" / f"{name}.png").width == 2100  # 7 inches at 300 dpi
+    assert all(words in page for words in ("smoke-altered", "target 252 steps on 24 photos", "not the paper's model"))
+    assert "Proposed" not in (finished / "table.tex").read_text()
     assert set(re.findall(r'(?:src|href)="(.{11})', page)) == {"data:image/"}
 
 
@@ -131,7 +138,7 @@ def test_the_paper_recipe_runs_on_mscocos_layout_and_captions_stay_text(reproduc
     for split, part in (("train2014", items[:8]), ("val2014", items[8:14])):
         (tmp_path / split).mkdir()
         images = [{"id": int(item.path.stem), "file_name": item.path.name} for item in part]
-        notes = [{"image_id": image["id"], "caption": "A <script>ball</script> lies there."} for image in images]
+        notes = [{"image_id": image["id"], "caption": "A $^$ ball lies there."} for image in images]
         (tmp_path / "annotations" / f"captions_{split}.json").write_text(
             json.dumps({"images": images, "annotations": notes})
         )
@@ -139,10 +146,42 @@ def test_the_paper_recipe_runs_on_mscocos_layout_and_captions_stay_text(reproduc
             shutil.copy(item.path, tmp_path / split)
     narrow = [f"--set=restorer.{net}=[4, 4, 4, 4, 4, 4, 4]" for net in ("light", "transmission", "streaks")]
     narrow += ["--set=backbone.max_words=6", "--set=backbone.hidden=16", "--set=backbone.attention=16"]
+    narrow.append("--set=seed=0 #<script>")
     assert reproduce("paper", tmp_path, tmp_path / "run", "--steps", 1, *narrow) == 0
     page = (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
-    assert "&lt;script&gt;ball" in page
-    assert "<script" not in page
+    assert "&lt;script&gt;" in page and "<script" not in page
+    assert "matched (Proposed) & rain" in (tmp_path / "run" / "table.tex").read_text()
+
+
+def test_a_stored_set_is_trained_and_tested_as_pairs(reproduce, scenes, tmp_path, monkeypatch):
+    assert run_in_process("synth", scenes / "dataset_scenes.json", "--output", tmp_path / "set", "--weather=fog") == 0
+    monkeypatch.delattr("raincap.weather.synthesis.Sky.over")  # No more rain can be made.
+    assert reproduce("smoke", tmp_path / "set", tmp_path / "run", "--steps", 2, "--real", scenes / "images") == 0
+    table, captioner = json.loads((tmp_path / "run" / "table.json").read_text()), raincap.load(tmp_path / "run/model")
+    assert (table["settings"]["weather"], table["settings"]["data"]) == ("fog", "set")
+    plain = Method(captioner.engine, "plain")
+    clean, rainy = (
+        np.array([plain.features(Image.open(tmp_path / "set/test" / part / name)) for name in table["photos"]])
+        for part in ("clean", "rainy")
+    )
+    assert table["rows"][1]["feature_distance"]["value"] == pytest.approx(np.abs(clean - rainy).mean(), rel=1e-4)
+    assert (tmp_path / "run" / "figures" / "fig9.pdf").exists()
+
+
+def test_given_depth_shapes_the_rain_and_a_changed_run_can_be_restarted(reproduce, scenes, tmp_path, capsys):
+    (maps := tmp_path / "maps").mkdir()
+    for photo in (scenes / "images").iterdir():
+        np.save(maps / photo.stem, np.linspace(0.1, 1, 12).reshape(3, 4))
+    run = ("smoke", scenes, tmp_path / "run", "--steps", 2)
+    assert reproduce(*run) == 0
+    before = json.loads((tmp_path / "run" / "table.json").read_text())
+    assert reproduce(*run, "--depth", maps) == 1
+    assert re.search("differs in: depth.*--restart", capsys.readouterr().err)
+    assert reproduce(*run, "--depth", maps, "--restart", "--minutes", 0) == 0
+    assert reproduce(*run, "--depth", maps) == 0
+    after = json.loads((tmp_path / "run" / "table.json").read_text())
+    assert after["settings"]["depth"] == str(maps) and after["settings"]["weights"] != before["settings"]["weights"]
+    assert after["rows"][1]["feature_distance"] != before["rows"][1]["feature_distance"]
 
 
 def test_missing_photos_are_listed_before_training(reproduce, scenes, tmp_path, capsys):
@@ -170,5 +209,4 @@ def test_a_recipes_joint_and_style_stages_are_trained_and_tested(tiny_model, tin
     assert run_in_process(*command) == 0
     stages = ModelFolder.open(tmp_path / "run" / "model").manifest.stages
     assert (stages["match"].steps, stages["style"].steps) == (1, 2)
-    page = (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
-    assert re.findall(r'aria-label="(\w+): loss', page) == ["joint", "style"] and "matched (Proposed)" in page
+    assert [axes.get_title() for axes in loss_curves(tmp_path / "run" / "model").axes] == ["joint", "style"]

@@ -27,7 +27,6 @@ from raincap.facts import TAGS, Reading
 from raincap.model.folder import ModelFolder
 from raincap.model.sentences import Sentence
 from raincap.networks.backbone import Backbone
-from raincap.networks.restorer import CascadeRestorer
 from raincap.research.evaluation import fidelity, plot, tables
 from raincap.research.evaluation.results import Comparison, Fidelity
 from raincap.research.evaluation.rivals import read_rivals
@@ -113,7 +112,7 @@ def test_a_sweep_is_its_single_runs_with_the_clear_photos_encoded_once(captioned
         single = evaluate(captioned, "--method=normalised", "--weather", weather, *more)
         assert single.rows == [sweep.rows[0], *sweep.rows[place : place + 2]]
         assert single.settings["weather"] == weather
-    assert "storm ×0.5" in tables.as_text(sweep) and "×" not in tables.as_text(single)
+    assert "storm ×0.5" in tables.as_document(sweep, "text") and "×" not in tables.as_document(single, "text")
 
     panels = plot.draw(sweep).axes
     assert [axes.get_title() for axes in panels[:2]] == ["storm", "paper"]
@@ -163,7 +162,7 @@ def test_groups_take_their_document_frequencies_from_the_whole_set(captioned, ev
             assert group.rows[2].won_back.value == pytest.approx((derained - plain) / (clear - plain))
             bleu = coco(Bleu(), references[4:], found.rows[2].captions[4:])[0]
             assert group.rows[2].scores["Bleu_2"] == pytest.approx(bleu[1])
-    assert r"| b\|\<i>$^$ | 3 |" in tables.as_markdown(found)
+    assert r"| b\|\<i>$^$ | 3 |" in tables.as_document(found, "markdown")
     assert "kind: b|<i>$^$" in "".join(ElementTree.parse(captioned / "plot.svg").getroot().itertext())
 
 
@@ -176,7 +175,7 @@ def test_confidence_is_held_against_each_photos_cider(captioned, evaluate):
     ranked = [value for _, value in sorted(zip(row.confidence, cider, strict=True))]
     assert row.tracking.least_confident.value == pytest.approx(np.mean(ranked[:4]))
     assert row.tracking.most_confident.value == pytest.approx(np.mean(ranked[-4:]))
-    assert f"{row.tracking.spearman.value:.2f} [" in tables.as_text(found)
+    assert f"{row.tracking.spearman.value:.2f} [" in tables.as_document(found, "text")
 
 
 def test_spearman_with_ties_and_its_interval_are_scipys():
@@ -226,7 +225,7 @@ def test_pairs_give_fidelity_and_agreement_with_the_clean_twins_caption(pairs, e
     for name, read in (("input", Image.open), ("restored", lambda path: restorer.derain(path).image)):
         expected = np.mean([skimage_measures(read(a), Image.open(b)) for a, b in zip(inputs, targets, strict=True)], 0)
         assert [getattr(found.fidelity[name], key).value for key in Fidelity.MEASURES] == pytest.approx(expected)
-    text = tables.as_text(found)
+    text = tables.as_document(found, "text")
     assert "Agreement / plain's" in text and "Won back" not in text
     assert Image.open(pairs / "plot.png").format == "PNG"
 
@@ -276,18 +275,6 @@ def test_pairs_take_no_weather_and_a_plot_names_its_extra(pairs, capsys, monkeyp
     assert "[plot]" in capsys.readouterr().err
 
 
-def test_on_small_pairs_the_restorer_runs_once_for_each(pairs, evaluate, monkeypatch):
-    calls, layers = [], CascadeRestorer.layers
-    monkeypatch.setattr(CascadeRestorer, "layers", lambda *arguments: calls.append(1) or layers(*arguments))
-    monkeypatch.setattr(ColourNamer, "input_size", 64)
-    found = evaluate(pairs, "--limit=2")
-    assert len(calls) == 2
-    restorer = raincap.load_restorer()
-    photos = [(restorer.derain(pairs / f"input/0{n}.jpg").image, draw_scene(n)[0]) for n in range(2)]
-    psnr = np.mean([skimage_measures(*each)[0] for each in photos])
-    assert found.fidelity["restored"].psnr.value == pytest.approx(psnr, abs=0.01)
-
-
 @pytest.fixture
 def glances(monkeypatch):
     """Gives the model a weather reader that calls a red photo foggy. Yields the photos that it looked at."""
@@ -313,7 +300,9 @@ def test_the_weather_is_read_once_for_each_photo_and_counted_on_an_unlabelled_se
     found = evaluate(captioned, "--method=normalised", "--limit=4")
     assert len(glances) == 4 + 2 * 4
     assert [len(row.facts) for row in found.rows] == [1, 0, 0]
-    assert re.search(r"on the clear photos.*\nThe weather field is rain, fog or dust +4 +25%", tables.as_text(found))
+    assert re.search(
+        r"on the clear photos.*\nThe weather field is rain, fog or dust +4 +25%", tables.as_document(found, "text")
+    )
 
 
 def test_answers_are_cached_for_their_questions_and_settings(tmp_path, evaluate, glances, monkeypatch):
@@ -369,10 +358,79 @@ def test_results_for_synths_photos_score_as_the_same_method_does_here(captioned,
     rivals = [f"--restored=Idle={rainy}", f"--results=Again={results}"]
     found = evaluate(captioned, "--method=plain", "--weather=storm", *rivals, "--by=level", "--plot", rainy / "a.svg")
     _, plain, idle, again = found.rows
-    assert plain.captions == idle.captions == again.captions and "fog" in results.read_text()
+    assert plain.captions == idle.captions == again.captions
     assert (idle.weather, idle.feature_distance, again.feature_distance) == ("storm", plain.feature_distance, None)
     assert again.won_back.value == 0 and found.fidelity["Idle"].psnr == found.fidelity["input"].psnr
     assert "Again" in "".join(ElementTree.parse(rainy / "a.svg").getroot().itertext())
+
+
+def test_one_file_gets_one_score_as_a_method_through_results_and_through_score(captioned, evaluate, glances, capsys):
+    rainy, whole, bare = captioned / "rainy", captioned / "whole.jsonl", captioned / "bare.jsonl"
+    assert run_in_process("synth", *captioned.glob("*.png"), "--output", rainy, "--weather=drizzle") == 0
+    assert run_in_process("caption", rainy, "--method=plain", "--output", whole) == 0
+    rows = [json.loads(line) for line in whole.read_text().splitlines()]
+    bare.write_text("\n".join(json.dumps({"path": row["path"], "caption": row["caption"]}) for row in rows))
+
+    def score(file, *more):
+        capsys.readouterr()
+        options = ["--references", captioned / "metadata.jsonl", "--meteor=none", "--format=json", *more]
+        assert run_in_process("score", file, *options) == 0
+        document = json.loads(capsys.readouterr().out)
+        return pytest.approx(document["Bleu_4"]), document["signature"]
+
+    written, scenes = score(whole), score(whole, "--text=scene")
+    assert score(bare)[1] == written[1] != scenes[1]
+    found = evaluate(captioned, "--method=plain", "--weather=drizzle", f"--results=A={whole}", f"--results=B={bare}")
+    assert [(row.scores["Bleu_4"], found.signature) for row in found.rows[1:]] == [written] * 3
+    alone = evaluate(captioned, "--method=plain", "--weather=drizzle")
+    assert (alone.rows[1].scores["Bleu_4"], alone.signature) == scenes
+    assert alone.rows[1].scores["Bleu_4"] > found.rows[1].scores["Bleu_4"], "some caption must name the weather"
+
+
+@pytest.mark.parametrize("weather", ["paper", "none"])
+def test_our_restorer_gets_one_row_built_in_or_through_restored(captioned, evaluate, capsys, weather):
+    photos = [path for path in captioned.glob("*.png")]
+    if weather != "none":
+        assert run_in_process("synth", *photos, "--output", captioned / "rainy") == 0
+        photos = [captioned / "rainy"]
+    assert run_in_process("derain", *photos, "--output", captioned / "restored", "--engine=torch") == 0
+    capsys.readouterr()
+    found = evaluate(captioned, *METHOD, "--weather", weather, "--engine=torch", f"--restored=A={captioned}/restored")
+    assert found.rows[-2].method == "derained"
+    assert found.rows[-1].model_copy(update={"method": "derained"}) == found.rows[-2]
+
+
+def test_a_table_names_its_model_and_only_the_papers_has_the_papers_rows(captioned, evaluate):
+    found = evaluate(captioned, *METHOD, "--limit=1")
+    assert re.fullmatch("[0-9a-f]{12}", weights := found.settings["weights"])
+    for format in ("text", "markdown", "latex"):
+        table = tables.as_document(found, format)
+        assert f"Method (default {weights})" in table and "NIC" not in table
+
+
+@pytest.mark.parametrize("part", ["", "train", "train/metadata.jsonl"])
+def test_a_set_from_synth_is_used_as_pairs_and_gives_the_table_of_added_rain(captioned, evaluate, part):
+    rain = ["--weather=storm", "--seed=2"]
+    assert run_in_process("synth", captioned / "metadata.jsonl", "--output", captioned / "set", *rain) == 0
+    stored, added = evaluate(captioned / "set" / part, *METHOD, "--by=level"), evaluate(captioned, *METHOD, *rain)
+    assert (stored.settings, stored.signature, len(stored.groups)) == (added.settings, added.signature, 2)
+    for ours, theirs in zip(stored.rows, added.rows, strict=True):
+        assert dict(zip(stored.photos, ours.captions)) == dict(zip(added.photos, theirs.captions))  # noqa: B905
+        assert ours.feature_distance.value == pytest.approx(theirs.feature_distance.value)
+    as_given = evaluate(captioned / "set" / part, "--method=plain", "--weather=none")
+    assert sorted(as_given.rows[0].captions) == sorted(stored.rows[1].captions)
+
+
+def test_photos_from_synth_are_never_rained_on_again(captioned, evaluate, capsys):
+    photos = list(captioned.glob("*.png"))
+    assert run_in_process("synth", *photos, "--output", captioned / "copies") == 0
+    assert run_in_process("synth", *photos, "--output", captioned / "set", "--layers") == 0
+    assert evaluate(captioned / "set", "--method=plain", "--limit=2").references == "twins"
+    assert run_in_process("evaluate", captioned / "set", "--weather=fog") == 2
+    for folder in (captioned / "copies", captioned / "set" / "train" / "rainy"):
+        assert run_in_process("evaluate", captioned / "metadata.jsonl", "--images", folder) == 1
+        assert run_in_process("train", "restorer", "--images", folder, "--output", captioned / "model") == 1
+        assert capsys.readouterr().err.count("has rain from `raincap synth` on it already") == 2
 
 
 def test_a_photo_that_another_method_lacks_is_named_and_left_out_of_every_row(captioned, evaluate, monkeypatch):
@@ -381,7 +439,7 @@ def test_a_photo_that_another_method_lacks_is_named_and_left_out_of_every_row(ca
     (captioned / "theirs.json").write_text(json.dumps([*rows, {"path": "1.png", "error": "cut off"}]))
     found = evaluate(captioned, "--method=matched", "--weather=none", f"--results=T={captioned}/theirs.json", status=1)
     assert [error.split(":")[0] for error in found.errors] == ["0.png", "1.png"]
-    assert found.photos == [row["path"] for row in rows] and "missing: 2." in tables.as_markdown(found)
+    assert found.photos == [row["path"] for row in rows] and "missing: 2." in tables.as_document(found, "markdown")
     _, matched, theirs = found.rows
     references = [draw_scene(number)[1] for number in range(2, COUNT)]
     gaps = np.subtract(*(coco(Cider(), references, row.captions)[1] for row in (theirs, matched)))

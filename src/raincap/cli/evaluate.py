@@ -1,6 +1,6 @@
 """`raincap evaluate`."""
 
-from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +8,7 @@ import typer
 
 import raincap
 from raincap.cli import common
+from raincap.cli.score import TEXT_HELP, Text
 from raincap.errors import UsageError, report
 from raincap.research.evaluation.columns import TableFormat
 from raincap.system.storage import write_atomically
@@ -17,7 +18,7 @@ def evaluate(
     captions: Annotated[
         Path,
         typer.Argument(
-            metavar="CAPTIONS", help="A caption file, a folder that holds one, or a folder with input/ and target/."
+            metavar="CAPTIONS", help="A caption file or its folder, a set from `synth`, or input/ and target/."
         ),
     ],
     images: Annotated[
@@ -72,59 +73,49 @@ def evaluate(
         list[str] | None, typer.Option(metavar="NAME=FILE", help="Also score another captioner's results. Repeat it.")
     ] = None,
     engine: common.EngineOption = common.DEFAULT_ENGINE,
+    text: Annotated[
+        Text | None, typer.Option(help=TEXT_HELP, show_default="scene in added rain with no --results, else caption")
+    ] = None,
 ) -> None:
     """Measure each method: in added rain, on rainy photos with captions, or on rainy and clean pairs."""
-    from raincap.datasets.captions import CaptionedImage
-    from raincap.research.evaluation import plan, tables
+    from raincap.research.evaluation import tables
+    from raincap.research.evaluation.comparison import compare_methods
+    from raincap.research.evaluation.plan import check_fields, plan_run
     from raincap.research.evaluation.plot import check_plot, write_plot
     from raincap.research.evaluation.rivals import read_rivals
-    from raincap.weather.depth_sources import open_depth
+    from raincap.research.evaluation.trial import plan_arms
 
-    twins, unpaired = plan.read_twins(captions, split)
-    if twins and (set(weather or ()) - {"none"} or severity or by or images):
-        raise UsageError(f"{captions} holds pairs, which take no --weather, --severity, --by or --images.")
-    conditions = [] if twins else plan.plan_conditions(weather or ["paper"], severity or [])
-    if (restored or results) and len(conditions) > 1:
+    plan = plan_run(captions, images, split, weather or [], severity or [], seed, depth)
+    if (restored or results) and len(plan.rains) > 1:
         raise UsageError("--restored and --results hold one result for a photo, so give one weather and one severity.")
-    if twins:
-        items = [CaptionedImage(twin.name, twin.rainy, ()) for twin in twins]
-    else:
-        items, split = plan.read_items(captions, images, split, limit)
-    rivals = read_rivals(restored or [], results or [], items)  # Before the limit, so that namesakes are told apart.
-    items, twins = items[:limit], twins[:limit]
-    plan.check_fields(items, by or [])
-    rivals.check(items)
+    rivals = read_rivals(restored or [], results or [], plan.as_others_see)  # All, so that namesakes are told apart.
+    plan = replace(plan, items=plan.items[:limit])
+    check_fields(plan.items, by or [])
+    rivals.check(plan.items)
     if plot:
         check_plot(plot)
         if output and output.resolve() == plot.resolve():
             raise UsageError(f"--output and --plot are both {plot}")
-    inputs = [captions, *(item.path for item in items), *(twin.clean for twin in twins), *rivals.files]
+    inputs = [captions, *(item.path for item in (*plan.items, *plan.as_others_see)), *rivals.files]
     common.check_outputs([path for path in (output, plot) if path], inputs, overwrite=overwrite)
-    rains = plan.rain_makers(conditions, seed, open_depth(depth))
-
-    # These import torch, so wrong usage is named first.
-    from raincap.research.evaluation.comparison import compare_methods
-    from raincap.research.evaluation.restorations import open_meter
-    from raincap.research.evaluation.trial import plan_arms, run_trial
-    from raincap.research.evaluation.twins import compare_on_twins
 
     captioner = raincap.load(model, device=device, speed=speed.value, engine=engine.value)
     methods = methods or [method for method in ("derained", "matched") if method in captioner.methods]
-    settings = {"model": model, **plan.weather_settings(conditions, seed, depth)}
-    settings |= ({"split": split} if split else {}) | {"speed": speed.value, "engine": captioner.engine.name}
-    with common.progress("Evaluating", len(items)) as advance:
-        if twins:
-            comparison = compare_on_twins(
-                captioner, twins, methods, settings, meteor=meteor, cache_folder=cache, advance=advance, rivals=rivals
-            )
-        else:
-            arms = plan_arms(methods, rain=bool(conditions), conditions=conditions)
-            with open_meter(captioner, rivals) if rains and restored else nullcontext() as meter:
-                measure = meter.add if meter else None
-                trial = run_trial(captioner, items, arms, rains, cache, advance, rivals=rivals, measure=measure)
-            comparison = compare_methods(trial, settings, meteor=meteor, by=by or [])
-            comparison.fidelity = meter.figures() if meter else {}
-    comparison.errors += unpaired
+    arms = plan_arms(methods, plan.rains, clear_matched=not plan.twins)
+    scenes = None if text is None else text == Text.SCENE
+    with common.progress("Evaluating", len(plan.items)) as advance:
+        comparison = compare_methods(
+            captioner,
+            plan,
+            arms,
+            rivals=rivals,
+            scenes=scenes,
+            meteor=meteor,
+            by=by or [],
+            cache_folder=cache,
+            advance=advance,
+        )
+    comparison.settings["model"] = model
     for error in comparison.errors:
         report(error)
     if output:

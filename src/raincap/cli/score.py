@@ -16,6 +16,14 @@ class Meteor(StrEnum):
     NONE = "none"
 
 
+class Text(StrEnum):
+    CAPTION = "caption"
+    SCENE = "scene"
+
+
+TEXT_HELP = "What is scored: the caption as written, or the decoder's own sentence with no word of the weather."
+
+
 def score(
     results: Annotated[
         Path,
@@ -31,13 +39,14 @@ def score(
         Meteor, typer.Option(help="nltk is the paper's METEOR; coco is the COCO scorer's and runs Java.")
     ] = Meteor.NLTK,
     format: Annotated[TableFormat, typer.Option(help="json has the COCO scorer's keys.")] = TableFormat.TEXT,
+    text: Annotated[Text, typer.Option(help=TEXT_HELP)] = Text.CAPTION,
 ) -> None:
     """Score captions against references: BLEU, METEOR, ROUGE-L and CIDEr-D."""
     from raincap.research.evaluation.scoring import as_document, score_files
 
     files = [results, *(against or [])]
     nltk, coco = meteor in (Meteor.NLTK, Meteor.BOTH), meteor in (Meteor.COCO, Meteor.BOTH)
-    systems = score_files(files, references, split, meteor=nltk, coco_meteor=coco)
+    systems = score_files(files, references, split, scenes=text == Text.SCENE, meteor=nltk, coco_meteor=coco)
     print(as_document(systems, format), end="")
     if any(system.problems for system in systems):
         raise typer.Exit(1)

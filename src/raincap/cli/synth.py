@@ -73,25 +73,25 @@ def synth(
         bright_is_near=bright_is_near,
         layers=layers or bool(items[0].captions),
     )
-    source = open_depth(depth, bright_is_near=bright_is_near, device=device)
+    depth_of = open_depth(depth, bright_is_near=bright_is_near, device=device)
     common.check_outputs([output / FOLDER_LOCK], (), overwrite=True)
     with locked_folder(output):  # Before the plan, which rests on what the folder holds.
         job = SynthJob(items, output, settings, overwrite=overwrite)
-        inputs = [*paths, *job.sources.values(), *(source.files if isinstance(source, DepthMaps) else ())]
+        inputs = [*paths, *job.originals.values(), *(depth_of.files if isinstance(depth_of, DepthMaps) else ())]
         common.check_outputs(job.touched, [*inputs, captions] if captions else inputs, overwrite=True)
         common.check_outputs(job.foreign, (), overwrite=overwrite)
         if overwrite:
             common.exit_if_none_readable([item.path for item in items])
         if done := len(items) - len(job.pending):
             report(f"{done} of {len(items)} photos are already done")
-        failed = _run(job, source, device, ray, workers)
+        failed = _run(job, depth_of, device, ray, workers)
     common.exit_if_failed(failed, len(items))
 
 
-def _run(job: "SynthJob", source: "DepthSource", device: str, ray: str | None, workers: int | None) -> int:
+def _run(job: "SynthJob", depth_of: "DepthSource", device: str, ray: str | None, workers: int | None) -> int:
     """Returns the number of photos that failed."""
     if ray is None or not job.pending:
-        errors = job.run(source, workers or min(count_cores(), _MOST_WORKERS))
+        errors = job.run(depth_of, workers or min(count_cores(), _MOST_WORKERS))
     else:
         from raincap.cluster.raining import rain_on_ray
 

@@ -85,6 +85,5 @@ def train(
         else:
             photos, failed = run.readable_pairs(images, pairs, plan)
             usable, finished = len(photos.photos), train_stage(stage.value, plan, photos, output, options)
-    paused = run.PAUSED + " Leave out --restart, which would discard this run." * restart
-    run.say(f"{stage.value}: trained, in {output}" if finished else paused)
+    run.say(f"{stage.value}: trained, in {output}" if finished else run.paused(restart))
     common.exit_if_failed(failed, failed + usable)

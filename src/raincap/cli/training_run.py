@@ -12,18 +12,17 @@ from rich.progress import BarColumn, Progress
 
 from raincap.cli import common
 from raincap.datasets.captions import CaptionedImage, Splits, read_captions, require_images, split_set
-from raincap.datasets.pairs import Pairs, RainedOn, open_pairs
-from raincap.errors import ImageError, report
+from raincap.datasets.pairs import Pairs, checked_pairs, find_rainy_set, open_pairs
+from raincap.errors import DataError, ImageError, report
 from raincap.media.images import load_image
 from raincap.media.paths import find_images
 from raincap.research.training.checkpoint import RunState
 from raincap.research.training.driver import RunOptions
 from raincap.research.training.job import written_by
 from raincap.research.training.recipe import Recipe
+from raincap.research.training.trainers import rained_on
 from raincap.system.storage import locked_folder
-from raincap.weather.presets import find_preset
 
-PAUSED = "paused, as the time is up. Run the same command again to go on."
 _LOG_SECONDS = 30
 
 
@@ -35,6 +34,11 @@ def say(message: object) -> None:
     """Report once, however many processes are training."""
     if is_first_process():
         report(str(message))
+
+
+def paused(restart: bool) -> str:
+    advice = " Leave out --restart, which would discard this run." if restart else ""
+    return f"paused, as the time is up. Run the same command again to go on.{advice}"
 
 
 def locked_model(folder: Path, stage: str = "all") -> AbstractContextManager[None]:
@@ -60,7 +64,7 @@ def readable_splits(sets: list[Path], images: Path | None, recipe: Recipe, *, wi
     """The splits of captioned sets, joined and without their unreadable photos, and the number of those."""
     parts: list[list[CaptionedImage]] = [[], [], []]
     for captions in sets:
-        splits = split_set(read_captions(captions, images=images), recipe.evaluate.test_photos)
+        splits = split_set(_read_set(captions, images), recipe.evaluate.test_photos)
         for part, more in zip(parts, (splits.train, splits.validation, splits.test if with_test else []), strict=True):
             part += more
     items = [item for part in parts for item in part]
@@ -70,13 +74,22 @@ def readable_splits(sets: list[Path], images: Path | None, recipe: Recipe, *, wi
     return Splits(*kept), len(items) - sum(map(len, kept))
 
 
+def _read_set(captions: Path, images: Path | None) -> Sequence[CaptionedImage]:
+    """A set from `raincap synth` gives its clean photos, each with its stored rain."""
+    if not (stored := find_rainy_set(captions)):
+        return read_captions(captions, images=images)
+    if not all(pair.captions for pair in stored.pairs):
+        raise DataError(f"{captions} has photos with no captions. Make it with `synth --captions`, or use --pairs.")
+    return checked_pairs(stored.pairs, captions).pairs
+
+
 def readable_pairs(images: Path | None, stored: Path | None, recipe: Recipe) -> tuple[Pairs, int]:
     """Stored pairs, or else the readable photos in the recipe's weather; and the number that are unreadable."""
     if stored:
         return open_pairs(stored), 0
     photos = find_images([images] if images else [])
     usable = readable(photos)
-    return RainedOn(usable, find_preset(recipe.weather)), len(photos) - len(usable)
+    return rained_on(usable, recipe), len(photos) - len(usable)
 
 
 @contextmanager

@@ -1,23 +1,37 @@
 """Rainy and clean pairs: rained on as they are drawn, stored by `raincap synth`, or in two folders of twins."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
-from raincap.datasets.rainy_format import MANIFEST, WHITE, read_layer, read_manifest, read_progress
+from raincap.datasets.caption_formats import split_name
+from raincap.datasets.caption_layouts import is_file
+from raincap.datasets.captions import CaptionedImage
+from raincap.datasets.rainy_format import (
+    MANIFEST,
+    METADATA,
+    PARTS,
+    SPLIT_FOLDERS,
+    WHITE,
+    Settings,
+    read_layer,
+    read_manifest,
+    read_progress,
+)
 from raincap.datasets.records import name_some
 from raincap.errors import DataError, ImageError, UsageError
 from raincap.media.images import load_image, to_float
 from raincap.media.paths import composed, find_images
-from raincap.system.cores import count_cores
+from raincap.weather.depth_sources import DepthSource
 from raincap.weather.equation import Pixels
-from raincap.weather.image_ops import resize
+from raincap.weather.image_ops import photo_scale, resize
 from raincap.weather.presets import Preset
 from raincap.weather.synthesis import render
 
@@ -25,7 +39,7 @@ Example = dict[str, Pixels]  # "rainy" and "clean", and where known "light", "tr
 
 _TWIN_FOLDERS = (("input", "target"), ("rainy", "clean"), ("rain", "norain"))
 _PHOTOS = ("rainy", "clean")
-_LAYERS = ("light", "transmission", "streaks")
+_FULL_SIDE = 600  # pixels. A photo decoded at least this large gets the rain that it gets at full size.
 _PROBLEMS_SHOWN = 20
 _CHECKERS = 4  # Threads. Each holds one decoded photo.
 
@@ -45,38 +59,62 @@ class RainedOn:
 
     photos: Sequence[Path]
     weather: Preset
+    # In use, rain falls on the whole photo, which then shrinks to the encoder's input and thins its streaks. Given
+    # that input's side, examples shrink as much.
+    input_size: int | None = None
+    depth: DepthSource | None = None
+
+    def __post_init__(self) -> None:
+        refuse_rainy(self.photos)
 
     def example(self, index: int, size: int, rng: np.random.Generator) -> Example:
-        return pair_of(random_crop(self.photos[index], size, rng), self.weather, rng)
+        path = self.photos[index]
+        photo = load_image(path, at_least=max(2 * size, _FULL_SIDE if self.input_size else 0))
+        scale = min(1.0, 1 / photo_scale(photo.height, photo.width))  # Past this size, streaks grow with the photo.
+        shrinks = [max(1.0, scale * side / self.input_size) if self.input_size else 1.0 for side in photo.size]
+        crop = random_crop((round(size * shrinks[0]), round(size * shrinks[1])), rng)
+        depth = self.depth(photo, path) if self.depth else None
+        if depth is not None:
+            depth = np.asarray(crop(Image.fromarray(depth))).clip(0)
+        return _resized(pair_of(to_float(crop(photo)), self.weather, rng, depth), size)
 
 
-def pair_of(clean: Pixels, weather: Preset, rng: np.random.Generator) -> Example:
-    made = render(clean, weather(rng), rng)
+def pair_of(clean: Pixels, weather: Preset, rng: np.random.Generator, depth: Pixels | None = None) -> Example:
+    made = render(clean, weather(rng), rng, depth)
     layers = {"light": made.light, "transmission": made.transmission, "streaks": made.streaks}
     return {"rainy": made.rainy, "clean": clean, **layers}
 
 
-def random_crop(path: Path, size: int, rng: np.random.Generator) -> Pixels:
-    """Between half and all of the photo, mirrored or not, as [size, size, 3]."""
-    photo = load_image(path, at_least=2 * size)
+def random_crop(size: tuple[int, int], rng: np.random.Generator) -> Callable[[Image.Image], Image.Image]:
+    """Takes between half and all of each side, mirrored or not, and resizes that. It suits a photo and its depth."""
     share = min(1.0, rng.uniform(0.55, 1.3))
-    left, top = rng.uniform(0, 1 - share, 2) * photo.size
-    box = (left, top, min(photo.width, left + share * photo.width), min(photo.height, top + share * photo.height))
-    photo = photo.resize((size, size), Image.Resampling.BICUBIC, box)
-    return to_float(photo.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if rng.random() < 0.5 else photo)
+    corner, mirrored = rng.uniform(0, 1 - share, 2), rng.random() < 0.5
+
+    def crop(image: Image.Image) -> Image.Image:
+        (left, top), (right, bottom) = corner * image.size, np.minimum(corner + share, 1) * image.size
+        image = image.resize(size, Image.Resampling.BICUBIC, (left, top, right, bottom))
+        return ImageOps.mirror(image) if mirrored else image
+
+    return crop
+
+
+def _resized(example: Example, size: int) -> Example:
+    if example["clean"].shape[:2] == (size, size):
+        return example
+    if "streaks" in example:  # The photo shows T·S, so that is what averages. S alone is huge wherever T is small.
+        example["streaks"] = example["streaks"] * example["transmission"]
+    example = {name: resize(part, size, size).reshape(size, size, -1) for name, part in example.items()}
+    if "streaks" in example:
+        example["streaks"] /= example["transmission"].clip(1 / WHITE)
+    return example
 
 
 @dataclass(frozen=True)
-class StoredPair:
-    files: Mapping[str, Path]  # by the keys of an Example
+class StoredPair(CaptionedImage):
+    """A clean photo, which is its `path`, and the rainy one that is stored with it. It may have no captions."""
+
+    files: Mapping[str, Path] = field(default_factory=dict, hash=False)  # by the keys of an Example
     streak_scale: float = 1.0
-
-
-@dataclass(frozen=True)
-class Twin:
-    name: str  # the rainy photo's path within its folder
-    rainy: Path
-    clean: Path
 
 
 @dataclass(frozen=True)
@@ -84,7 +122,10 @@ class StoredPairs:
     """Pairs that get a new crop, and perhaps a flip, each time that they are drawn."""
 
     pairs: Sequence[StoredPair]
-    photos: Sequence[Path]
+
+    @cached_property
+    def photos(self) -> Sequence[Path]:
+        return [pair.path for pair in self.pairs]
 
     def example(self, index: int, size: int, rng: np.random.Generator) -> Example:
         pair = self.pairs[index]
@@ -100,15 +141,8 @@ class StoredPairs:
             for name, levels in stored.items()
         }
         if "streaks" in parts:
-            # The photo shows T·S, so that is what averages. S alone is huge wherever T is small.
-            parts["streaks"] *= parts["transmission"] * np.float32(pair.streak_scale)
-        example = {
-            name: resize(np.asarray(part, np.float32), size, size).reshape(size, size, -1)
-            for name, part in parts.items()
-        }
-        if "streaks" in example:
-            example["streaks"] /= example["transmission"].clip(1 / WHITE)
-        return example
+            parts["streaks"] *= np.float32(pair.streak_scale)
+        return _resized({name: np.asarray(part, np.float32) for name, part in parts.items()}, size)
 
 
 def _span(side: int, share: float, rng: np.random.Generator) -> slice:
@@ -121,26 +155,26 @@ def open_pairs(folder: Path) -> StoredPairs:
     """Open a folder's training pairs, or raise a `DataError` that lists the files that are unfit."""
     if not folder.is_dir():
         raise DataError(f"{folder} is not a folder.")
-    progress = read_progress(folder)
-    if progress and not progress.finished:
-        raise DataError(f"{folder} is unfinished. Run the raincap synth command that began it again.")
-    if (folder / MANIFEST).exists() and not _twin_folders(folder):
-        pairs, problems = _synthesised(folder), list[str]()
-    elif twins := _twin_folders(folder) or _twin_folders(folder / "train"):
+    if rainy_set := find_rainy_set(folder, "train"):
+        return checked_pairs(rainy_set.pairs, folder)
+    if twins := _twin_folders(folder) or _twin_folders(folder / "train"):
         pairs, problems = _matched(*twins)
-    else:
-        layouts = ", ".join(f"{rainy}/ and {clean}/" for rainy, clean in _TWIN_FOLDERS)
-        raise DataError(f"{folder} is not a data set from raincap synth --layers, and has none of: {layouts}.")
-    with ThreadPoolExecutor(min(_CHECKERS, count_cores())) as pool:
-        problems += [problem for found in pool.map(_problems, pairs) for problem in found]
+        return checked_pairs(pairs, folder, problems)
+    layouts = ", ".join(f"{rainy}/ and {clean}/" for rainy, clean in _TWIN_FOLDERS)
+    raise DataError(f"{folder} is not a data set from raincap synth --layers, and has none of: {layouts}.")
+
+
+def checked_pairs(pairs: Sequence[StoredPair], name: object, problems: Sequence[str] = ()) -> StoredPairs:
+    with ThreadPoolExecutor(_CHECKERS) as pool:
+        problems = [*problems, *(problem for found in pool.map(_problems, pairs) for problem in found)]
     if problems:
         more = [f"and {len(problems) - _PROBLEMS_SHOWN:,} more"] * (len(problems) > _PROBLEMS_SHOWN)
-        raise DataError("\n  ".join([f"{folder} cannot be trained on:", *problems[:_PROBLEMS_SHOWN], *more]))
-    return StoredPairs(pairs, [pair.files["clean"] for pair in pairs])
+        raise DataError("\n  ".join([f"{name} cannot be trained on:", *problems[:_PROBLEMS_SHOWN], *more]))
+    return StoredPairs(pairs)
 
 
-def find_twins(folder: Path, split: str | None = None) -> tuple[list[Twin], list[str]] | None:
-    """The twins to evaluate on, unread, and the files that have none. None if the folder has another layout.
+def find_twins(folder: Path, split: str | None = None) -> tuple[list[StoredPair], list[str]] | None:
+    """The pairs to evaluate on, unread, and the files that have no twin. None if the folder has another layout.
 
     With no `split`, they are the folder's own, or else those in its test/.
     """
@@ -148,23 +182,59 @@ def find_twins(folder: Path, split: str | None = None) -> tuple[list[Twin], list
     if not (folders := next(filter(None, map(_twin_folders, places)), None)):
         return None
     pairs, problems = _matched(*folders)
-    files = [(pair.files["rainy"], pair.files["clean"]) for pair in pairs]
-    if not files:
-        raise DataError(f"No photo in {folders[0]} has one twin of the same name in {folders[1]}.")
-    return [Twin(rainy.relative_to(folders[0]).as_posix(), rainy, clean) for rainy, clean in files], problems
-
-
-def _synthesised(folder: Path) -> list[StoredPair]:
-    entries = read_manifest(folder).photos
-    pairs = [
-        StoredPair({part: folder / entry.file(part) for part in (*_PHOTOS, *_LAYERS)}, entry.made.streak_scale)
-        for entry in entries
-        if entry.split == "train" and entry.made
-    ]
     if not pairs:
-        splits = name_some(sorted({entry.split for entry in entries}))
-        raise DataError(f"{folder} has no split 'train'. It has: {splits}.")
-    return pairs
+        raise DataError(f"No photo in {folders[0]} has one twin of the same name in {folders[1]}.")
+    return pairs, problems
+
+
+class RainySet(NamedTuple):
+    settings: Settings
+    pairs: list[StoredPair]
+
+
+def find_rainy_set(path: Path, split: str | None = None) -> RainySet | None:
+    """The data set from `raincap synth` that `path` is, or that it is a split of. None if it is neither."""
+    folder = path.absolute().parent if path.name in (METADATA, MANIFEST) else path
+    part = folder.absolute().name if folder.absolute().name in SPLIT_FOLDERS and not _is_rainy_set(folder) else None
+    folder = folder.absolute().parent if part else folder
+    if not _is_rainy_set(folder):
+        return None
+    if (progress := read_progress(folder)) and not progress.finished:
+        raise DataError(f"{folder} is unfinished. Run the raincap synth command that began it again.")
+    manifest, pairs = read_manifest(folder), []
+    for entry in manifest.photos:
+        if entry.made and part in (None, entry.folder) and split_name(split) in (None, entry.split):
+            files = {name: folder / entry.file(name) for name in PARTS if name != "depth"}
+            name = entry.source_id if entry.captions else f"{entry.name}.png"  # Loose photos may be namesakes.
+            about = name, files["clean"], tuple(entry.captions), entry.split, entry.extra
+            pairs.append(StoredPair(*about, files, entry.made.streak_scale))
+    if not pairs:
+        splits = name_some(sorted({entry.split for entry in manifest.photos}))
+        raise DataError(f"{path} has no split '{split or part}'. It has: {splits}.")
+    return RainySet(manifest, pairs)
+
+
+def refuse_rainy(photos: Iterable[Path]) -> None:
+    """Raise if `raincap synth` made one of these. They would be taken for clear, and rained on twice."""
+
+    @cache
+    def made_in(folder: Path) -> Container[str]:
+        progress = read_progress(folder)
+        return progress.entries if progress and progress.settings.weather != "clear" else ()
+
+    for photo in photos:
+        folder = photo.absolute().parent
+        if photo.name in made_in(folder) or (folder.name == "rainy" and _is_rainy_set(folder.parent.parent)):
+            raise DataError(
+                f"{photo} has rain from `raincap synth` on it already. Give the clean photos, or the whole of a "
+                "data set from `synth --layers`. To score rainy photos as they are, use `evaluate --weather none`."
+            )
+
+
+def _is_rainy_set(folder: Path) -> bool:
+    if is_file(folder / MANIFEST) and any((folder / split / "transmission").is_dir() for split in SPLIT_FOLDERS):
+        return True
+    return bool((progress := read_progress(folder)) and progress.settings.layers)
 
 
 def _twin_folders(folder: Path) -> tuple[Path, Path] | None:
@@ -182,7 +252,8 @@ def _matched(rainy_folder: Path, clean_folder: Path) -> tuple[list[StoredPair], 
         elif len(inputs) > 1 or len(targets) > 1:
             problems.append(f"{name_some(inputs + targets)}: more than two files share one stem")
         else:
-            pairs.append(StoredPair({"rainy": inputs[0], "clean": targets[0]}))
+            name = inputs[0].relative_to(rainy_folder).as_posix()
+            pairs.append(StoredPair(name, targets[0], (), files={"rainy": inputs[0], "clean": targets[0]}))
     return pairs, problems
 
 

@@ -54,7 +54,7 @@ class SynthJob:
         planned = {_files(entry, settings)["rainy"]: entry for entry in _entries(items, settings)}
         earlier = before.entries if before and before.settings == settings else {}
         planned = _as_named_before(planned, earlier)
-        self.sources = {key: item.path for key, item in zip(planned, items, strict=True)}
+        self.originals = {key: item.path for key, item in zip(planned, items, strict=True)}
         afresh = overwrite and before is not None and before.finished  # Else even --overwrite resumes.
         self.foreign: list[Path] = []  # Outputs that no earlier run made from the same photo.
         for key, entry in planned.items():
@@ -93,7 +93,7 @@ class SynthJob:
         self._clear()
         journal, entries = Journal(self.folder / stored.JOURNAL), self.progress.entries
         journal.rewrite(self.progress.model_dump())
-        orders = {key: (self.sources[key], self._paths(entries[key])) for key in self.pending}
+        orders = {key: (self.originals[key], self._paths(entries[key])) for key in self.pending}
         with closing(make(orders)) as outcomes:
             for key, outcome in outcomes:
                 if isinstance(outcome, ImageError):
@@ -134,14 +134,14 @@ class SynthJob:
                 leftover.unlink(missing_ok=True)
 
 
-def make_photo(path: Path, files: Mapping[str, Path], settings: Settings, source: DepthSource) -> Made:
+def make_photo(path: Path, files: Mapping[str, Path], settings: Settings, depth_of: DepthSource) -> Made:
     """Write `files`, which holds a path for "rainy" and, in a data set, for every other part."""
     pixels = count_pixels(path)
     with _turn if pixels is None or pixels > _LARGE else nullcontext():
         photo = load_image(path)
         try:
             with enough_memory(path, "rain on it"):
-                return _write(photo, source(photo, path), files, settings)
+                return _write(photo, depth_of(photo, path), files, settings)
         except cv2.error as error:
             raise ImageError(f"{path}: cannot rain on {photo.width}×{photo.height} pixels ({error})") from error
 

@@ -86,6 +86,14 @@ class ModelFolder:
         """Of a stage's weights. Empty if it is not trained."""
         return hashlib.sha256(self.weights_file(stage).read_bytes()).hexdigest() if self.has(stage) else ""
 
+    @property
+    def fingerprint(self) -> str:
+        """A short hash of all its weights, and of the names of the pretrained ones that they rest on."""
+        backbone = self.manifest.backbone
+        pretrained = local.digest(backbone.name) or f"{backbone.name}@{backbone.revision}"
+        stages = [(stage, self.digest(stage)) for stage in sorted(self.manifest.stages)]
+        return hashlib.sha256(json.dumps([pretrained, stages]).encode()).hexdigest()[:12]
+
     def weights(self, stage: StageName) -> dict[str, np.ndarray]:
         """A stage's weights, in float32."""
         if not self.has(stage):

@@ -199,7 +199,7 @@ def _split(task: Task, start: ModelFolder, side: int) -> tuple[Pairs, HeldOut]:
         return photos[:-count], photos[-count:]
 
     training, held_out = parts(task.photos)
-    pairs: Pairs = RainedOn([*training, held_out[0]], find_preset(task.weather))  # The loop validates on the last.
+    pairs: Pairs = RainedOn([*training, held_out[0]], find_preset(task.weather), side)  # The last validates.
     if not task.rainy:
         return pairs, HeldOut(held_out, task.weather, None, task.seed)
     frozen = TorchEngine(start, torch.device("cpu")).restorer("match")

@@ -10,7 +10,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 from raincap.datasets.pairs import Example, Pairs, random_crop
-from raincap.media.images import load_image
+from raincap.media.images import load_image, to_float
 from raincap.networks.restorer import GRID, Restorer
 from raincap.networks.tensors import within
 from raincap.weather.equation import Pixels, compose
@@ -78,7 +78,8 @@ class WithRealWeather:
         if rng.random() >= REAL_SHARE:
             return self.pairs.example(index, size, rng)
         donor = int(rng.integers(len(self.weather.photos)))
-        return self.weather.put_on(random_crop(self.photos[index], size, rng), donor, rng)
+        clean = random_crop((size, size), rng)(load_image(self.photos[index], at_least=2 * size))
+        return self.weather.put_on(to_float(clean), donor, rng)
 
 
 def _plainest_detail(grey: Pixels) -> Pixels:

@@ -1,17 +1,21 @@
 """Scoring a trial: each method beside the others, with intervals and paired tests."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 
+from raincap.captioner import Captioner
 from raincap.engines.methods import METHODS
 from raincap.errors import DataError
+from raincap.model.folder import Manifest, StageName
 from raincap.research.evaluation.factuality import all_facts
+from raincap.research.evaluation.fidelity import Meter
 from raincap.research.evaluation.metrics import Scorer, Scores
-from raincap.research.evaluation.plan import group_by
+from raincap.research.evaluation.plan import Plan, group_by
 from raincap.research.evaluation.results import Comparison, Figures, Group, Row, Tracking
+from raincap.research.evaluation.rivals import Rivals
 from raincap.research.evaluation.statistics import (
     mean_interval,
     paired_test,
@@ -19,17 +23,39 @@ from raincap.research.evaluation.statistics import (
     spearman_interval,
     won_back,
 )
-from raincap.research.evaluation.trial import REFERENCE, Arm, Trial
+from raincap.research.evaluation.trial import REFERENCE, Arm, Trial, run_trial
+
+_AS_DERAIN = "Every restorer is captioned from the photos that it writes: `derained` from those of `raincap derain`."
 
 
 def compare_methods(
-    trial: Trial, settings: Mapping[str, Any], *, meteor: bool, by: Sequence[str] = (), twins: bool = False
+    captioner: Captioner,
+    plan: Plan,
+    arms: Sequence[Arm],
+    *,
+    rivals: Rivals | None = None,
+    scenes: bool | None = None,
+    meteor: bool = False,
+    by: Sequence[str] = (),
+    cache_folder: Path | None = None,
+    advance: Callable[[], None] = lambda: None,
 ) -> Comparison:
-    """`by` names metadata fields to give figures for. With `twins`, the reference arm's captions are the truth."""
+    """`by` names metadata fields to give figures for. `scenes` says which text of a result is scored.
+
+    By default that is the decoder's own sentence in rain, which the references do not mention. But a file of results
+    is scored as it is written, as `raincap score` scores it, and then so is every other row.
+    """
+    rivals, twins, folder = rivals or Rivals(), plan.twins, captioner.folder
+    scenes = bool(plan.rains and not rivals.results) if scenes is None else scenes
+    meter = Meter() if plan.rains and (twins or rivals.restored) else None
+    trial = run_trial(captioner, plan, arms, rivals, meter, scenes=scenes, cache_folder=cache_folder, advance=advance)
     if not trial.items:
         raise DataError(f"No photo could be scored. The first: {trial.errors[0]}")
     truth = [(text,) for text in trial.captions[REFERENCE]] if twins else trial.references
-    scorer = Scorer(truth)
+    # A model that adds no words to its decoder's, on a set with one kind of reference, has only one score.
+    as_written = [[result.text for result in results] for results in trial.results.values()]
+    same = as_written == list(trial.captions.values()) and trial.references == [item.captions for item in trial.items]
+    scorer = Scorer(truth, text="caption" if same else "scene")
     scores = {arm: scorer.score(captions, meteor=meteor) for arm, captions in trial.captions.items()}
     distances = {arm: np.array(values) for arm, values in trial.distances.items()}
     rows = [_row(_figures(arm, scores, distances, twins), arm, trial, scores[arm]) for arm in scores]
@@ -42,16 +68,37 @@ def compare_methods(
             groups.append(Group(field=name, value=value, photos=[trial.items[n].id for n in places], rows=figures))
     first = scores[REFERENCE]
     return Comparison(
-        settings=dict(settings),
+        settings={
+            "model": folder.path.absolute().name,
+            "weights": folder.fingerprint,
+            **plan.settings,
+            "speed": captioner.engine.speed,
+            "engine": captioner.engine.name,
+        },
+        papers_model=is_the_papers(folder.manifest),
         signature=first.signature,
         variants=first.variants,
-        notes=[*first.notes.values(), *_notes(rows, twins)],
+        notes=[*first.notes.values(), *_notes(rows, twins), *[_AS_DERAIN] * bool(rivals.restored)],
         photos=[item.id for item in trial.items],
-        errors=[str(error) for error in trial.errors],
+        errors=[*map(str, trial.errors), *plan.unpaired],
         rows=rows,
         groups=groups,
         references="twins" if twins else "captions",
+        fidelity=meter.figures() if meter else {},
     )
+
+
+def is_the_papers(model: Manifest) -> bool:
+    """Whether it has the paper's networks, trained with the paper's losses and no others, at whatever size."""
+
+    def losses(stage: StageName) -> set[str]:
+        recipe = model.stages[stage].recipe if stage in model.stages else {}
+        others = {"direction": recipe.get("direction"), "depths": any(recipe.get("depths", ()))}
+        return {name for name, weight in (recipe.get("losses", {}) | others).items() if weight}
+
+    networks = (model.backbone.kind, model.restorer.design) == ("attend-tell", "pix2pix")
+    ours = model.clear_below or model.stages.keys() - {"target", "restorer", "source", "match"}
+    return networks and not ours and losses("restorer") <= {"layers"} and not losses("match") | losses("source")
 
 
 def _figures(arm: Arm, scores: Mapping[Arm, Scores], distances: Mapping[Arm, np.ndarray], twins: bool) -> Figures:

@@ -42,12 +42,13 @@ class Scores:
 class Scorer:
     """Scores one caption for each image against that image's references."""
 
-    def __init__(self, references: Sequence[Sequence[str]]) -> None:
+    def __init__(self, references: Sequence[Sequence[str]], *, text: str = "caption") -> None:
+        """`text` says, for the signature, which text of each result will be scored."""
         if not len(references) or any(isinstance(group, str) or not len(group) for group in references):
             raise UsageError("Scoring needs at least one image, and a list of reference captions for each.")
         self._references = [[tokenize(caption) for caption in group] for group in references]
         self._ngrams = NgramReferences(self._references)
-        self._description = _describe(self._references)
+        self._description = f"{_describe(self._references)}|text:{text}"
 
     def score(self, candidates: Sequence[str], *, meteor: bool = False, coco_meteor: bool = False) -> Scores:
         """Score captions given in the references' order.

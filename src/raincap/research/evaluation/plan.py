@@ -1,53 +1,92 @@
 """What an evaluation runs on: its photos, their groups, and the weathers. All is checked before a model loads."""
 
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from raincap.datasets.caption_layouts import caption_files_under
+from raincap.datasets.caption_layouts import caption_files_under, is_file
 from raincap.datasets.captions import CaptionedImage, read_captions, require_images
-from raincap.datasets.pairs import Twin, find_twins
+from raincap.datasets.pairs import StoredPair, find_rainy_set, find_twins, refuse_rainy
+from raincap.datasets.rainy_format import Settings
 from raincap.datasets.records import name_some
 from raincap.errors import UsageError
+from raincap.media.images import load_image
 from raincap.weather.api import add_rain
-from raincap.weather.depth_sources import DepthSource
+from raincap.weather.depth_sources import open_depth
 from raincap.weather.equation import Pixels
 from raincap.weather.presets import find_preset
 from raincap.weather.synthesis import check_severity
 
-AddRain = Callable[[Image.Image, Path], Image.Image]
+Rain = Callable[[CaptionedImage], Image.Image | Path]  # gives the rainy version of a clean photo
 
 MAX_GROUPS = 100
 NO_VALUE = "(none)"
 
 
-def read_items(
-    captions: Path, images: Path | None, split: str | None, limit: int | None
-) -> tuple[list[CaptionedImage], str | None]:
-    """The photos of a split, by default the test split if there is one, and its name."""
-    items = read_captions(captions, images=images, split=split)
-    if split is None and (test := [item for item in items if item.split == "test"]):
-        items, split = test, "test"
-    if not any(item.path.exists() for item in items[:limit]):
-        require_images(items[:limit])
-    return items, split
-
-
-def read_twins(folder: Path, split: str | None) -> tuple[list[Twin], list[str]]:
-    """The pairs of a folder that has no captions, and an error for each photo that lacks its twin."""
-    found = find_twins(folder, split) if folder.is_dir() and not caption_files_under(folder) else None
-    return found or ([], [])
+@dataclass(frozen=True)
+class Condition:
+    weather: str | None  # None is the rain of pairs from elsewhere.
+    severity: float | None = 1.0
 
 
 @dataclass(frozen=True)
-class Condition:
-    weather: str
-    severity: float = 1.0
+class Plan:
+    items: Sequence[CaptionedImage]  # as they are given to the reference arm: clean, if there is any rain
+    rains: Mapping[Condition, Rain]
+    settings: dict[str, Any]  # for the table's notes
+    unpaired: Sequence[str] = ()  # an error for each photo that lacks its twin
+
+    @property
+    def twins(self) -> bool:
+        """With no captions, the caption of each clean photo stands in for them."""
+        return not self.items[0].captions
+
+    @property
+    def as_others_see(self) -> list[CaptionedImage]:
+        """Another method is run on a pair's rainy photo, so its results go by that one's name."""
+        return [replace(item, path=_rainy_file(item)) if isinstance(item, StoredPair) else item for item in self.items]
+
+
+def plan_run(
+    path: Path,
+    images: Path | None,
+    split: str | None,
+    weathers: Sequence[str],
+    severities: Sequence[float],
+    seed: int,
+    depth: str,
+) -> Plan:
+    """On a split of the set at `path`, by default its test split if it has one."""
+    as_given, stored = set(weathers) == {"none"}, find_rainy_set(path, split)
+    if stored and not (as_given and stored.pairs[0].captions):
+        made = stored.settings
+        if set(weathers) - {"none", made.weather} or severities or images:
+            raise UsageError(f"{path} has its rain already, so it takes no other --weather, --severity or --images.")
+        pairs, named = _test_split(stored.pairs, split)
+        plan = stored_rain(pairs, made)
+        return replace(plan, settings=plan.settings | named)
+    if not stored and path.is_dir() and not caption_files_under(path) and (twins := find_twins(path, split)):
+        if set(weathers) - {"none"} or severities or images:
+            raise UsageError(f"{path} holds pairs, which take no --weather, --severity or --images.")
+        named = {"split": split} if split else {}
+        return Plan(twins[0], {Condition(None, None): _rainy_file}, {"weather": "none", **named}, twins[1])
+    conditions = plan_conditions(weathers or ["paper"], severities)
+    items, named = _test_split(read_captions(path, images=images, split=split), split)
+    if not any(is_file(item.path) for item in items):
+        require_images(items)
+    plan = added_rain(items, conditions, seed, depth)
+    return replace(plan, settings=plan.settings | named)
+
+
+def _test_split(items: Sequence[CaptionedImage], split: str | None) -> tuple[Sequence[CaptionedImage], dict[str, str]]:
+    if split is None and (test := [item for item in items if item.split == "test"]):
+        items, split = test, "test"
+    return items, {"split": split} if split else {}
 
 
 def plan_conditions(weathers: Sequence[str], severities: Sequence[float]) -> list[Condition]:
@@ -62,26 +101,34 @@ def plan_conditions(weathers: Sequence[str], severities: Sequence[float]) -> lis
     return [Condition(weather, severity) for weather in dict.fromkeys(weathers) for severity in levels]
 
 
-def rain_makers(conditions: Sequence[Condition], seed: int, depth_of: DepthSource) -> dict[Condition, AddRain]:
-    depths: dict[Path, Pixels | None] = {}  # Of the latest photo, so that a depth model runs once for each.
-
-    def rain_on(condition: Condition, photo: Image.Image, path: Path) -> Image.Image:
-        if path not in depths:
-            depths.clear()
-            depths[path] = depth_of(photo, path)
-        return add_rain(photo, weather=condition.weather, seed=seed, depth=depths[path], severity=condition.severity)
-
-    return {condition: partial(rain_on, condition) for condition in conditions}
-
-
-def weather_settings(conditions: Sequence[Condition], seed: int, depth: str) -> dict[str, Any]:
-    """A setting with several values is a list."""
+def added_rain(items: Sequence[CaptionedImage], conditions: Sequence[Condition], seed: int, depth: str) -> Plan:
     if not conditions:
-        return {"weather": "none"}
-    weathers = list(dict.fromkeys(each.weather for each in conditions))
-    severities = list(dict.fromkeys(each.severity for each in conditions))
+        return Plan(items, {}, {"weather": "none"})
+    refuse_rainy(item.path for item in items)
+    depth_of = open_depth(depth)
+
+    @lru_cache(maxsize=1)  # So a depth model runs once for each photo.
+    def read(path: Path) -> tuple[Image.Image, Pixels | None]:
+        return (photo := load_image(path)), depth_of(photo, path)
+
+    def rain_on(weather: str, severity: float, item: CaptionedImage) -> Image.Image:
+        photo, depth_map = read(item.path)
+        return add_rain(photo, weather=weather, seed=seed, depth=depth_map, severity=severity)
+
+    rains: dict[Condition, Rain] = {each: partial(rain_on, *astuple(each)) for each in conditions}
+    weathers, severities = (list(dict.fromkeys(values)) for values in zip(*map(astuple, conditions), strict=True))
     weather, severity = (values[0] if len(values) == 1 else values for values in (weathers, severities))
-    return {"weather": weather, "seed": seed, "depth": depth, "severity": severity}
+    return Plan(items, rains, {"weather": weather, "seed": seed, "depth": depth, "severity": severity})
+
+
+def stored_rain(pairs: Sequence[CaptionedImage], made: Settings) -> Plan:
+    settings = {"weather": made.weather, "seed": made.seed, "depth": made.depth, "severity": 1.0}
+    return Plan(pairs, {Condition(made.weather): _rainy_file}, settings)
+
+
+def _rainy_file(pair: CaptionedImage) -> Path:
+    assert isinstance(pair, StoredPair)
+    return pair.files["rainy"]
 
 
 def group_by(items: Sequence[CaptionedImage], name: str) -> dict[str, list[int]]:

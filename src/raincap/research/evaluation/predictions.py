@@ -48,6 +48,7 @@ class _Details(BaseModel):
     confidence: _Chance | None = None
     blank: bool = False
     scene: str = ""
+    guess: str | None = None
     weather: Weather | None = None
     tags: dict[str, _Chance] = {}
 
@@ -89,6 +90,11 @@ def results_in(matching: Matching, method: str) -> dict[str, Caption]:
     details = records.read_fitting(_Details, rows, f"{method}'s")
     captions = matching.captions.items()
     return {id: Caption(text, method, **dict(more)) for (id, text), more in zip(captions, details, strict=True)}
+
+
+def scored_text(result: Caption, *, scenes: bool) -> str:
+    """The decoder's own sentence, which has no word of the weather; or else the caption as a user reads it."""
+    return (result.guess or result.scene) if scenes else result.text
 
 
 def _with_tags(row: records.Row) -> records.Row:

@@ -78,6 +78,7 @@ class Fidelity(BaseModel):
 class Comparison(BaseModel):
     format_version: int = 1
     settings: dict[str, Any]
+    papers_model: bool = False  # Only then do the rows have the paper's names.
     signature: str
     variants: dict[str, str]
     notes: list[str]

@@ -21,11 +21,11 @@ class Rivals:
 
     restored: dict[str, dict[str, Path]] = field(default_factory=dict)
     results: dict[str, dict[str, Caption]] = field(default_factory=dict)
-    sources: dict[str, Path] = field(default_factory=dict)  # each one's folder or file
+    paths: dict[str, Path] = field(default_factory=dict)  # each one's folder or file
 
     @property
     def files(self) -> list[Path]:
-        return [*self.sources.values(), *(path for photos in self.restored.values() for path in photos.values())]
+        return [*self.paths.values(), *(path for photos in self.restored.values() for path in photos.values())]
 
     def lacking(self, item: CaptionedImage) -> list[str]:
         """The names of those that have nothing for this photo."""
@@ -34,28 +34,28 @@ class Rivals:
     def require(self, item: CaptionedImage) -> None:
         """Every method is scored on the same photos, so a photo that one lacks is left out for all."""
         if names := self.lacking(item):
-            where = " or ".join(f"{self.sources[name]} ({name})" for name in names)
+            where = " or ".join(f"{self.paths[name]} ({name})" for name in names)
             raise ImageError(f"{item.id}: nothing for it in {where}")
 
     def check(self, items: Sequence[CaptionedImage]) -> None:
         """Say now what is missing, and not only after the whole evaluation."""
-        for name, source in self.sources.items():
+        for name, path in self.paths.items():
             missing = [item.id for item in items if name in self.lacking(item)]
             if len(missing) == len(items):
-                raise DataError(f"{source} has nothing for these photos, by their names: {name_some(missing, 5)}")
+                raise DataError(f"{path} has nothing for these photos, by their names: {name_some(missing, 5)}")
             if missing:
-                report(f"{source} lacks {len(missing):,} of the photos, so no row will have them: {name_some(missing)}")
+                report(f"{path} lacks {len(missing):,} of the photos, so no row will have them: {name_some(missing)}")
 
 
 def read_rivals(restored: Sequence[str], results: Sequence[str], photos: Sequence[CaptionedImage]) -> Rivals:
     """Each is given as NAME=PATH. `photos` are those that they were run on."""
     rivals = Rivals()
     for given in restored:
-        name, folder = _named(given, "--restored", "DIR", rivals.sources)
-        rivals.sources[name], rivals.restored[name] = folder, _restored_photos(folder, photos)
+        name, folder = _named(given, "--restored", "DIR", rivals.paths)
+        rivals.paths[name], rivals.restored[name] = folder, _restored_photos(folder, photos)
     for given in results:
-        name, file = _named(given, "--results", "FILE", rivals.sources)
-        rivals.sources[name], rivals.results[name] = file, results_in(match_predictions(file, photos), name)
+        name, file = _named(given, "--results", "FILE", rivals.paths)
+        rivals.paths[name], rivals.results[name] = file, results_in(match_predictions(file, photos), name)
     return rivals
 
 

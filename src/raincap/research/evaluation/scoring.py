@@ -14,7 +14,7 @@ from raincap.errors import DataError, one_line, report
 from raincap.research.evaluation.columns import Table, TableFormat, document, without_empty_columns
 from raincap.research.evaluation.factuality import all_facts
 from raincap.research.evaluation.metrics import Scorer, Scores, compare
-from raincap.research.evaluation.predictions import Matching, match_predictions, results_in
+from raincap.research.evaluation.predictions import Matching, match_predictions, results_in, scored_text
 from raincap.research.evaluation.results import Fact
 from raincap.research.evaluation.tables import facts_table, metric_table
 
@@ -38,7 +38,9 @@ class System:
     p_values: dict[str, float]  # against the first
 
 
-def score_files(files: Sequence[Path], references: Path, split: str | None, **meteors: bool) -> list[System]:
+def score_files(
+    files: Sequence[Path], references: Path, split: str | None, *, scenes: bool, **meteors: bool
+) -> list[System]:
     """Score each file on the images that all have, and report the rest. `meteors` are as for `Scorer.score`."""
     items = _read_references(references, split)
     matchings = [match_predictions(file, items) for file in files]
@@ -51,12 +53,14 @@ def score_files(files: Sequence[Path], references: Path, split: str | None, **me
     if not items:
         raise DataError(f"No image has both references and a caption in {' and '.join(map(str, files))}.")
 
-    scorer, labels = Scorer([item.captions for item in items]), read_labels(items)
+    labels = read_labels(items)
+    truth = [each.scene if scenes and each.scene else item.captions for item, each in zip(items, labels, strict=True)]
+    scorer = Scorer(truth, text="scene" if scenes else "caption")
     systems: list[System] = []
     for file, matching in zip(files, matchings, strict=True):
         said = results_in(matching, name := one_line(file))
         results = [said[item.id] for item in items]
-        scores = scorer.score([result.text for result in results], **meteors)
+        scores = scorer.score([scored_text(result, scenes=scenes) for result in results], **meteors)
         p_values = compare(systems[0].scores, scores) if systems else {}
         systems.append(System(name, _problems(matching), scores, all_facts(labels, results), p_values))
     return systems
@@ -66,13 +70,13 @@ def _problems(matching: Matching) -> dict[str, list[str]]:
     return {kind: names for kind in _PROBLEMS if (names := getattr(matching, kind))}
 
 
-def _read_references(source: Path, split: str | None) -> list[CaptionedImage]:
+def _read_references(path: Path, split: str | None) -> list[CaptionedImage]:
     try:
-        return read_captions(source, split=split)
+        return read_captions(path, split=split)
     except DataError:
         # The images' folder helps to match paths, but is not needed, and a rainy copy beside it makes it ambiguous.
         # So go on with none. Any other error comes again.
-        return read_captions(source, images=Path(os.devnull), split=split)
+        return read_captions(path, images=Path(os.devnull), split=split)
 
 
 def _as_json(systems: list[System]) -> str:

@@ -1,6 +1,7 @@
 """A comparison laid out as the paper's Table I, in text or Markdown."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 from raincap.errors import one_line
@@ -30,7 +31,9 @@ PAPER_TABLE: Table = [
 def score_table(comparison: Comparison) -> Table:
     rows = shown(comparison.rows, comparison)
     scores = metric_table([(row.scores, row.intervals) for row in rows], comparison.variants, _cider_name(comparison))
-    names = [["Method", "Photos"], *(labels(row, comparison) for row in rows)]
+    settings = comparison.settings  # The header names the model, as a table is pasted without its notes.
+    model = f"{Path(settings.get('model', '')).name} {settings.get('weights', '')}".strip()
+    names = [[one_line(f"Method ({model})"), "Photos"], *(labels(row, comparison) for row in rows)]
     return [left + right for left, right in zip(names, scores, strict=True)]
 
 
@@ -125,22 +128,14 @@ def as_document(comparison: Comparison, format: TableFormat) -> str:
     return document(format, all_tables(comparison), notes, signature)
 
 
-def as_text(comparison: Comparison) -> str:
-    return as_document(comparison, TableFormat.TEXT)
-
-
-def as_markdown(comparison: Comparison) -> str:
-    return as_document(comparison, TableFormat.MARKDOWN)
-
-
 def shown(rows: Sequence[_Row], comparison: Comparison) -> list[_Row]:
     """On pairs the clean twins' captions are the references, so their own scores say nothing."""
     return [row for row in rows if row.rain or comparison.references != "twins"]
 
 
 def labels(row: Figures, comparison: Comparison) -> list[str]:
-    name = f"{row.method} ({PAPER_NAMES[row.method]})" if row.method in PAPER_NAMES else row.method
-    return [name, photos_label(row, comparison)]
+    named = comparison.papers_model and row.method in PAPER_NAMES
+    return [f"{row.method} ({PAPER_NAMES[row.method]})" if named else row.method, photos_label(row, comparison)]
 
 
 def photos_label(row: Figures, comparison: Comparison, *, named: bool = False) -> str:

@@ -1,6 +1,6 @@
 """Captioning a set of photos with each method, clear and in rain."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from pathlib import Path
@@ -11,12 +11,14 @@ from PIL import Image
 from raincap.captioner import Caption, Captioner, Seen
 from raincap.datasets.captions import CaptionedImage
 from raincap.datasets.labels import Labels, read_labels
+from raincap.derainer import Derainer
 from raincap.engines.methods import Method
 from raincap.errors import ImageError
-from raincap.media.images import load_image
 from raincap.model.sentences import Request
 from raincap.research.evaluation.cache import Cache
-from raincap.research.evaluation.plan import AddRain, Condition
+from raincap.research.evaluation.fidelity import Meter
+from raincap.research.evaluation.plan import Condition, Plan
+from raincap.research.evaluation.predictions import scored_text
 from raincap.research.evaluation.rivals import Rivals
 
 _BATCH = 32  # photos
@@ -26,11 +28,14 @@ _FEATURES_HELD = 512  # With many arms, a batch has fewer photos.
 @dataclass(frozen=True)
 class Arm:
     method: str
-    rain: bool  # False means the photo as it was given.
-    condition: Condition | None = None  # which rain, where a trial names it
+    condition: Condition | None = None  # which rain. None means the photo as it was given.
+
+    @property
+    def rain(self) -> bool:
+        return self.condition is not None
 
 
-REFERENCE = Arm("plain", rain=False)
+REFERENCE = Arm("plain")
 
 
 @dataclass
@@ -44,7 +49,8 @@ class Trial:
     results: dict[Arm, list[Caption]] = field(default_factory=dict)  # `captions`, with their other fields
     labels: list[Labels] = field(default_factory=list)
     answers: dict[Arm, list[list[float]]] = field(default_factory=dict)  # the chance of "yes" to each labelled question
-    scores_scenes: bool = False  # Added weather is not in a photo's captions, so it is left out of what is scored.
+    scores_scenes: bool = False  # Score the decoder's own sentence, against references that leave out the weather.
+    asks: bool = False  # the labelled questions
 
     @property
     def references(self) -> list[tuple[str, ...]]:
@@ -53,7 +59,7 @@ class Trial:
 
     def add(self, arm: Arm, result: Caption) -> None:
         self.results.setdefault(arm, []).append(result)
-        self.captions.setdefault(arm, []).append(result.scene if self.scores_scenes else result.text)
+        self.captions.setdefault(arm, []).append(scored_text(result, scenes=self.scores_scenes))
 
 
 @dataclass(frozen=True)
@@ -62,60 +68,58 @@ class _Encoded:
     seen: Seen  # without its pixels, which a batch has no room for
 
 
-def plan_arms(methods: Sequence[str], *, rain: bool, conditions: Sequence[Condition | None] = (None,)) -> list[Arm]:
-    """`plain` is always run, as the baseline. In rain, `matched` is also checked on the clear photos."""
+def plan_arms(methods: Sequence[str], conditions: Collection[Condition], *, clear_matched: bool) -> list[Arm]:
+    """`plain` is always run, as the baseline. `clear_matched` checks in rain that `matched` spoils no clear photo."""
     methods = list(dict.fromkeys(["plain", *methods]))
-    if not rain:
-        return [Arm(method, False) for method in methods]
-    clear = [Arm(method, False) for method in methods if method in ("plain", "matched")]
-    return clear + [Arm(method, True, condition) for condition in conditions for method in methods]
+    clear = [each for each in methods if not conditions or each == "plain" or (clear_matched and each == "matched")]
+    return [*map(Arm, clear), *(Arm(method, condition) for condition in conditions for method in methods)]
 
 
 def run_trial(
     captioner: Captioner,
-    items: Sequence[CaptionedImage],
+    plan: Plan,
     arms: Sequence[Arm],
-    add_rain: AddRain | Mapping[Condition, AddRain] | None,
-    cache_folder: Path | None = None,
-    advance: Callable[[], None] = lambda: None,
+    rivals: Rivals,
+    meter: Meter | None,
     *,
-    rivals: Rivals | None = None,
-    measure: Callable[[CaptionedImage, Image.Image, Image.Image], None] | None = None,
+    scenes: bool,
+    cache_folder: Path | None,
+    advance: Callable[[], None],
 ) -> Trial:
-    """Every method sees the same rain on the same photo. Arms with conditions need an `add_rain` for each.
-
-    `rivals` were run on the last arm's photos, and get arms beside it. `measure` is shown each photo that is scored,
-    clean and in the last rain, and may refuse it with an ImageError.
-    """
-    cache, trial = Cache(captioner.engine, cache_folder), Trial(scores_scenes=bool(add_rain))
-    labels_of, rivals = dict(zip(items, read_labels(items), strict=True)), rivals or Rivals()
+    """Every method sees the same rain on the same photo. `rivals` were run on the last arm's, and get arms by it."""
+    items, last = plan.items, arms[-1].condition
+    cache = Cache(captioner.engine, cache_folder)
+    trial = Trial(scores_scenes=scenes, asks=not plan.rains and captioner.engine.takes_prompts)
+    labels_of = dict(zip(items, read_labels(items), strict=True))
     methods = {arm: Method(captioner.engine, arm.method) for arm in arms}
-    restored = {replace(arms[-1], method=name): files for name, files in rivals.restored.items()}
-    rains: dict[Condition | None, AddRain] = {}
-    if add_rain:
-        rains.update(add_rain.items() if isinstance(add_rain, Mapping) else [(None, add_rain)])
+    restored = [Arm(name, last) for name in rivals.restored]
+    derainer = Derainer(captioner.engine) if captioner.folder.has("restorer") and (meter or restored) else None
+    # Beside other restorers ours gets no favours: it too is captioned from the photo that `raincap derain` writes.
+    ours = Arm("derained", last) if restored and Arm("derained", last) in arms else None
 
     def encode(method: Method, photo: Image.Image, earlier: _Encoded | None) -> _Encoded:
         """The weather reader looks at a photo as it came, so one look serves all the methods."""
         seen = Seen(method.prepare(photo), earlier.seen.look) if earlier else captioner.see(photo, method)
         return _Encoded(cache.encode(method, seen.photo), Seen(replace(seen.photo, pixels=np.empty(0)), seen.look))
 
-    def encode_photo(photo: Image.Image, rain: bool, condition: Condition | None) -> dict[Arm, _Encoded]:
-        first, *others = [arm for arm in arms if (arm.rain, arm.condition) == (rain, condition)]
-        seen = encode(methods[first], photo, None)
+    def encode_photo(photo: Image.Image | Path, condition: Condition | None) -> dict[Arm, _Encoded]:
+        first, *others = [arm for arm in arms if arm.condition == condition and arm != ours]
+        seen = encode(methods[first], photo := captioner.read(photo), None)
         return {first: seen} | {arm: encode(methods[arm], photo, seen) for arm in others}
 
     def encode_arms(item: CaptionedImage) -> dict[Arm, _Encoded]:
         rivals.require(item)
-        encoded = encode_photo(captioner.read(item.path), False, None)
-        if rains:
-            photo = load_image(item.path)
-            for condition, rain_on in rains.items():
-                encoded |= encode_photo(rainy := rain_on(photo, item.path), True, condition)
-        for arm, files in restored.items():
-            encoded[arm] = encode(methods[REFERENCE], captioner.read(files[item.id]), encoded[arms[-1]])
-        if measure and rains:
-            measure(item, photo, rainy)
+        given: Image.Image | Path = item.path
+        encoded = encode_photo(given, None)
+        for condition, rain_on in plan.rains.items():
+            encoded |= encode_photo(given := rain_on(item), condition)
+        photos: dict[str, Image.Image | Path] = {"restored": derainer.derain(given).image} if derainer else {}
+        photos |= {name: files[item.id] for name, files in rivals.restored.items()}
+        for arm in [*restored, *filter(None, [ours])]:
+            photo = captioner.read(photos["restored" if arm == ours else arm.method])
+            encoded[arm] = encode(methods[REFERENCE], photo, encoded[Arm("plain", last)])
+        if meter:
+            meter.add(item.path, {"input": given, **photos})
         return encoded
 
     size = max(1, min(_BATCH, _FEATURES_HELD // (len(arms) + len(restored))))
@@ -135,7 +139,7 @@ def run_trial(
         cache.end_batch()
     for name, results in rivals.results.items():
         for item in trial.items:
-            trial.add(replace(arms[-1], method=name), results[item.id])
+            trial.add(Arm(name, last), results[item.id])
     return trial
 
 
@@ -149,7 +153,7 @@ def _record(
         seen = each[arm].seen
         sentence = None if seen.photo.blank else next(sentences)
         trial.add(arm, captioner.result(sentence, seen, features, Request(), arm.method))
-        if not trial.scores_scenes and captioner.engine.takes_prompts:
+        if trial.asks:
             trial.answers.setdefault(arm, []).append(_chances(labels, each[arm], arm, cache, captioner))
 
 

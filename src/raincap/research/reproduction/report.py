@@ -1,79 +1,120 @@
-"""The test that ends a reproduction, and what it writes: Table I, and a report in one HTML file."""
+"""The test that ends a reproduction, and what it writes: Table I, the figures, and a report that holds them all."""
 
-from collections.abc import Callable
+import base64
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import jinja2
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
 from PIL import Image
 
-from raincap.captioner import Captioner, load
-from raincap.datasets.captions import Splits
-from raincap.derainer import Derainer
-from raincap.media.images import from_float, load_image
+from raincap.captioner import Captioner
+from raincap.datasets.captions import CaptionedImage
+from raincap.datasets.pairs import StoredPair
+from raincap.datasets.rainy_format import WHITE, read_layer
+from raincap.media.images import from_float, load_image, to_float
+from raincap.model.folder import ModelFolder
+from raincap.research.attention import attention_per_word
 from raincap.research.evaluation import tables
 from raincap.research.evaluation.columns import TableFormat, markdown_table
-from raincap.research.evaluation.comparison import Comparison, compare_methods
-from raincap.research.evaluation.trial import REFERENCE, Arm, Trial, run_trial
+from raincap.research.evaluation.comparison import compare_methods
+from raincap.research.evaluation.plan import Plan
+from raincap.research.evaluation.results import Comparison
+from raincap.research.evaluation.trial import plan_arms
 from raincap.research.reproduction import figures
-from raincap.research.training.recipe import Recipe
-from raincap.system.storage import write_atomically
-from raincap.weather.api import add_rain, rain_on
+from raincap.system.storage import atomic_path, write_atomically
+from raincap.weather.api import rain_on
+from raincap.weather.depth_sources import open_depth
 
-MODEL = "model"
-RESULTS = ("table.txt", "table.md", "table.json", "report.html")
-_GALLERY, _IN_DETAIL = 10, 2  # The first photos of the test set, so that none is picked for its result.
+MODEL, FIGURES = "model", "figures"
+RESULTS = ("table.txt", "table.md", "table.json", "table.tex", FIGURES, "report.html")
+_SHOWN, _IN_DETAIL, _WORDS_A_ROW = 5, 2, 6  # The first photos of the test set, so that none is picked for its result.
+_PRINT = {"font.size": 7, "axes.titlesize": 7, "text.parse_math": False, "pdf.fonttype": 42}
 
 
-def measure(
-    recipe: Recipe, splits: Splits, output: Path, cache: bool, advance: Callable[[], None] = lambda: None
+def write_results(
+    plan: Plan, real: Sequence[Path], output: Path, cache: bool, advance: Callable[[], None] = lambda: None
 ) -> Comparison:
-    """Caption the test photos with each method, and write Table I and the report."""
-    captioner, weather = load(output / MODEL), recipe.evaluate.weather
-
-    def rain(photo: Image.Image, path: Path) -> Image.Image:
-        return add_rain(photo, weather=weather, seed=recipe.seed)
-
-    arms = [REFERENCE, *(Arm(method, rain=True) for method in tables.PAPER_NAMES if method in captioner.methods)]
-    trial = run_trial(captioner, splits.test, arms, rain, output / "cache" if cache else None, advance)
-    settings = {"backbone": recipe.backbone.name, "weather": weather, "seed": recipe.seed}
-    comparison = compare_methods(trial, settings, meteor=True)
-    text, markdown, document, page = (output / name for name in RESULTS)
-    write_atomically(text, tables.as_text(comparison))
+    """Caption the test photos with each method. `real` are photos of real rain, for Fig. 9."""
+    captioner = Captioner(ModelFolder.open(output / MODEL), "auto")
+    methods = [method for method in tables.PAPER_NAMES if method in captioner.methods]
+    arms, cache_folder = plan_arms(methods, plan.rains, clear_matched=False), output / "cache" if cache else None
+    comparison = compare_methods(captioner, plan, arms, meteor=True, cache_folder=cache_folder, advance=advance)
+    comparison.settings["model"] = plan.settings["recipe"]
+    comparison.notes.append(_training_note(captioner.folder))
     paper = f"\nThe paper's Table I, on MSCOCO:\n\n{markdown_table(tables.PAPER_TABLE)}\n"
-    write_atomically(markdown, tables.as_markdown(comparison) + paper)
-    write_atomically(document, tables.as_document(comparison, TableFormat.JSON))
-    write_report(page, captioner, trial, comparison)
-    return comparison
+    for name, format in zip(RESULTS, ("text", "markdown", "json", "latex"), strict=False):
+        write_atomically(
+            output / name, tables.as_document(comparison, TableFormat(format)) + paper * (name == "table.md")
+        )
 
-
-def write_report(path: Path, captioner: Captioner, trial: Trial, comparison: Comparison) -> None:
-    folder = captioner.folder
-    derainer = Derainer(captioner.engine) if folder.has("restorer") else None
-    best = "matched" if folder.has("match") else "plain"
-    gallery, synthesis, features, attention = [], [], [], []
-    references = trial.references
-    for number, item in enumerate(trial.items[:_GALLERY]):
-        photo = load_image(item.path)
-        _, made = rain_on(photo, comparison.settings["weather"], comparison.settings["seed"])
-        rainy = from_float(made.rainy)
-        captions = [(", ".join(tables.labels(row, comparison)), row.captions[number]) for row in comparison.rows]
-        pictures = [figures.picture("clean", photo), figures.picture("heavy rain", rainy)]
-        gallery.append((pictures, [("a reference", references[number][0]), *captions]))
-        if number < _IN_DETAIL:
-            synthesis.append(figures.synthesis_steps(photo, made, derainer))
-            features.append(figures.feature_maps(captioner, photo, rainy))
-            attention.append(figures.attention_per_word(captioner, rainy, photo, best))
+    pictures = {}
+    with matplotlib.rc_context(_PRINT):  # type: ignore[arg-type]
+        for name, title, figure in _figures(captioner, plan, comparison, methods, real):
+            for kind in ("pdf", "png"):
+                with atomic_path(file := output / FIGURES / f"{name}.{kind}") as partial:
+                    figure.savefig(partial, format=kind, dpi=300)
+            pictures[title] = base64.b64encode(file.read_bytes()).decode()
     pages = jinja2.Environment(loader=jinja2.PackageLoader("raincap.research.reproduction", "."), autoescape=True)
     page = pages.get_template("report.html").render(
+        comparison=comparison,
         ours=tables.all_tables(comparison),
         footnotes=tables.footnotes(comparison),
         paper=tables.PAPER_TABLE,
-        curves=figures.loss_curves(folder.path),
-        chart=figures.CHART,
-        synthesis=synthesis,
-        features=features,
-        gallery=gallery,
-        attention=[words for words in attention if words],
-        attention_method=best,
+        pictures=pictures,
     )
-    write_atomically(path, page)
+    write_atomically(output / RESULTS[-1], page)
+    return comparison
+
+
+def _training_note(model: ModelFolder) -> str:
+    stages = (f"{name} {each.steps:,} steps on {each.photos:,} photos" for name, each in model.manifest.stages.items())
+    return f"Trained from {model.manifest.backbone.name}: {'; '.join(stages)}."
+
+
+def _figures(
+    captioner: Captioner, plan: Plan, comparison: Comparison, methods: Sequence[str], real: Sequence[Path]
+) -> Iterator[tuple[str, str, Figure]]:
+    """Each one's file name, and its title in the report."""
+    (rain,), by_id = plan.rains.values(), {item.id: item for item in plan.items}
+    items = [by_id[each] for each in comparison.photos[:_SHOWN]]
+    photos = [(load_image(item.path), load_image(rain(item))) for item in items]
+    if curves := figures.loss_curves(captioner.folder.path):
+        yield "losses", "Loss curves", curves
+
+    steps = []
+    for item, (clean, rainy) in zip(items[:_IN_DETAIL], photos, strict=False):
+        streaks, depth = _streaks_and_depth(item, clean, plan)
+        made = {"original": clean, "streaks": from_float(to_float(clean) + streaks), "depth": depth}
+        steps.append(figures.synthesis_steps(captioner, {**made, "heavy rain": rainy}))
+    yield "fig6", "Making and undoing the rain (Fig. 6)", figures.panels(steps)
+    yield "fig7", "Feature maps (Fig. 7)", figures.panels(figures.feature_maps(captioner, *photos[0]))
+
+    names = [", ".join(tables.labels(row, comparison)) for row in comparison.rows]
+    said = zip(*(row.captions for row in comparison.rows), strict=True)
+    captions = [{"a reference": item.captions[0], **dict(zip(names, next(said), strict=True))} for item in items]
+    yield "fig8", "Captions in synthetic rain (Fig. 8)", figures.captioned(list(zip(photos, captions, strict=True)))
+    if real:
+        labels = {row.method: tables.labels(row, comparison)[0] for row in comparison.rows}
+        rows = [
+            ([load_image(path)], {labels[method]: captioner.caption(path, method=method).text for method in methods})
+            for path in real[:_SHOWN]
+        ]
+        yield "fig9", "Captions in real rain (Fig. 9)", figures.captioned(rows)
+    if captioner.folder.manifest.backbone.kind == "attend-tell":
+        words = attention_per_word(captioner, photos[0][1], methods[-1])
+        lines = [words[start : start + _WORDS_A_ROW] for start in range(0, len(words), _WORDS_A_ROW)]
+        yield "attention", f"Attention for each word, with {methods[-1]}", figures.panels(lines)
+
+
+def _streaks_and_depth(item: CaptionedImage, clean: Image.Image, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
+    if isinstance(item, StoredPair):
+        streaks, depth = (
+            read_layer(item.path.parents[1] / part / item.path.name) / WHITE for part in ("streaks", "depth")
+        )
+        return streaks * item.streak_scale, depth[..., 0]
+    weather, seed, depth_name = (plan.settings[key] for key in ("weather", "seed", "depth"))
+    _, made = rain_on(clean, weather, seed, open_depth(depth_name)(clean, item.path))
+    return made.streaks, made.depth

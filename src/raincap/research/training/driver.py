@@ -58,7 +58,8 @@ class Driver:
         self.accelerator.wait_for_everyone()
 
     def discard(self, name: str) -> None:
-        self.once(lambda: checkpoint_file(self.output, name).unlink(missing_ok=True))
+        files = [checkpoint_file(self.output, each) for each in (name, f"{name}-tune")]
+        self.once(lambda: [file.unlink(missing_ok=True) for file in files])
 
     def fill(self, *stores: Shards) -> bool:
         """Compute the features that the stores lack. False if the time ran out first."""

@@ -13,7 +13,7 @@ from raincap.model.settings import ModelSettings
 from raincap.networks.stored_weights import arrays_of
 from raincap.research.training.checkpoint import checkpoint_file, digest
 from raincap.research.training.driver import Driver, RunOptions
-from raincap.research.training.recipe import Recipe
+from raincap.research.training.recipe import FROM_PAIRS, Recipe
 from raincap.research.training.stage import Stage
 
 # The settings that each stage's weights depend on.
@@ -68,7 +68,6 @@ class Job(Driver):
         goes_on = joint and (name == "style" or (name == "joint" and not joint.start_from and trained == ["match"]))
         if options.restart:
             self.discard(name)
-            self.discard(f"{name}-tune")
         elif trained and not goes_on and not checkpoint_file(output, name).exists():
             raise TrainingError(f"{self.folder.weights_file(trained[0])} exists. Pass --restart to replace it.")
 
@@ -76,6 +75,7 @@ class Job(Driver):
         return {
             "seed": self.seed,
             "weather": None if self.name == "target" else self.weather,
+            "depth": self.recipe.depth if self.name in FROM_PAIRS else None,
             **stage.schedule.model_dump(mode="json", exclude={"tune", "validate_every"}),
             **{part: self.recipe.shape(part) for part in _SHAPED_BY[self.written[0]]},
             "the photos": digest([photo.name for photo in photos]),

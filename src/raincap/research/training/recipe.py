@@ -209,6 +209,7 @@ class Recipe(ModelSettings):
     format_version: Literal[1] = 1
     seed: NonNegativeInt = 0
     weather: Weather = "paper"
+    depth: str = "prior"  # of the rain on pairs and test photos: a folder of depth maps, or a depth model
     store_as: Literal["float32", "float16"] = "float32"
     start_from: str | None = None  # a model, by name or folder, that gives the stages which this recipe lacks
     train: Stages

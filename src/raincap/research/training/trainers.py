@@ -1,6 +1,6 @@
 """A function for each stage of a recipe: what it starts from, and what learns. The table of them is at the end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -12,24 +12,25 @@ from torch import nn
 
 from raincap.datasets.captions import Splits
 from raincap.datasets.labels import read_labels
-from raincap.datasets.pairs import Pairs, RainedOn
+from raincap.datasets.pairs import Pairs, RainedOn, StoredPair, StoredPairs
 from raincap.errors import TrainingError, UsageError
-from raincap.model.folder import ModelFolder, StageName
+from raincap.model.folder import MANIFEST, ModelFolder, StageName
 from raincap.networks.adapters import carry_over
 from raincap.networks.backbone import Backbone, MatchedEncoder, load_backbone
 from raincap.networks.restorer import build_restorer
 from raincap.networks.stored_weights import fingerprint, load_stage
 from raincap.networks.vocabulary import Vocabulary
 from raincap.research.training.checkpoint import checkpoint_file, digest, restore_checkpoint
-from raincap.research.training.driver import RunOptions
+from raincap.research.training.driver import Driver, RunOptions
 from raincap.research.training.gating import Clues, GateStage
-from raincap.research.training.job import Job
+from raincap.research.training.job import Job, written_by
 from raincap.research.training.joint import JointStage
 from raincap.research.training.mixture import Mixture, Sample
 from raincap.research.training.pair_stages import MatchStage, RestorerStage
 from raincap.research.training.reading import Embeddings, ReaderStage
 from raincap.research.training.recipe import FROM_PAIRS, MixSchedule, Recipe
 from raincap.research.training.styling import SceneFeatures, StyleStage, each_once, smolvlm_of
+from raincap.weather.depth_sources import open_depth
 from raincap.weather.presets import find_preset
 
 
@@ -51,6 +52,11 @@ def train_all(recipe: Recipe, splits: Splits, output: Path, options: RunOptions)
     for section in sections.values():  # A part with no photos would stop the run hours from now.
         if isinstance(section, MixSchedule) and section.mix:
             Mixture.mixed(splits, section, recipe.seed)
+    if options.restart:
+        starts = [recipe.start_from, *(getattr(section, "start_from", None) for section in sections.values())]
+        if any(ModelFolder.find(start).path.resolve() == output.resolve() for start in starts if start):
+            raise TrainingError(f"{output} is the model to start from, which --restart would discard.")
+        _discard(sections, Driver(output, recipe.seed, recipe.weather, options))
     for name in sections:
         minutes = None if options.minutes is None else options.minutes - (monotonic() - started) / 60
         if not train_stage(name, recipe, splits, output, replace(options, minutes=minutes)):
@@ -58,18 +64,38 @@ def train_all(recipe: Recipe, splits: Splits, output: Path, options: RunOptions)
     return True
 
 
+def _discard(stages: Collection[str], driver: Driver) -> None:
+    """All at once, so that a run which pauses leaves none of the old stages for the next to find."""
+
+    def forget() -> None:
+        if (driver.output / MANIFEST).exists():
+            old, gone = ModelFolder.open(driver.output), {each for name in stages for each in written_by(name)}
+            kept = {name: record for name, record in old.manifest.stages.items() if name not in gone}
+            ModelFolder(old.path, old.manifest.model_copy(update={"stages": kept})).write_manifest()
+
+    driver.once(forget)
+    for name in stages:
+        driver.discard(name)
+
+
 def train_stage(name: str, recipe: Recipe, photos: Splits | Pairs, output: Path, options: RunOptions) -> bool:
     """Train one stage into the model folder `output`. False if it paused unfinished.
 
-    Given a captioned set, the stages that learn from pairs make rain on its training photos.
+    Given a captioned set that has no stored rain, the stages that learn from pairs make rain on its training photos.
     """
     job = Job(name, recipe, output, options)
     if name in FROM_PAIRS and isinstance(photos, Splits):
-        clean = [item.path for item in photos.train if item.has(job.schedule.where)]
+        clean = [item for item in photos.train if item.has(job.schedule.where)]
         if not clean:
             raise TrainingError(f"No training photo has {job.schedule.where}, which train.{name}.where asks for.")
-        photos = RainedOn(clean, find_preset(recipe.weather))
+        stored = [item for item in clean if isinstance(item, StoredPair)]
+        photos = StoredPairs(stored) if stored == clean else rained_on([item.path for item in clean], recipe)
     return _TRAINERS[name](job, photos)
+
+
+def rained_on(photos: Sequence[Path], recipe: Recipe) -> RainedOn:
+    input_size = recipe.backbone.input_size if recipe.backbone.kind == "attend-tell" else None
+    return RainedOn(photos, find_preset(recipe.weather), input_size, open_depth(recipe.depth, device="auto"))
 
 
 def _train_restorer(job: Job, pairs: Pairs) -> bool:
@@ -206,8 +232,8 @@ def _train_joint(job: Job, splits: Splits) -> bool:
         mixture = Mixture.mixed(splits, job.schedule, job.seed)
     else:
         items = [*splits.train, *splits.validation]
-        rained_on = [Sample(*each, recipe.weather) for each in zip(items, read_labels(items), strict=True)]
-        mixture = Mixture.in_order(rained_on, job.schedule)
+        samples = [Sample(*each, recipe.weather) for each in zip(items, read_labels(items), strict=True)]
+        mixture = Mixture.in_order(samples, job.schedule)
     builds_on = [backbone.encoder_id, begun_with, digest([each.captions for each in mixture.samples])]
     stage = JointStage(encoder, style, backbone, mixture, job.schedule)
     finished = job.run("joint", stage, [each.item.path for each in mixture.samples], builds_on)
