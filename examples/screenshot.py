@@ -18,13 +18,13 @@ HERE = Path(__file__).parent
 def photograph(url: str, chromium: str, output: Path) -> None:
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium)
-        page = browser.new_page(viewport={"width": 1200, "height": 600}, device_scale_factor=1.25)
+        page = browser.new_page(viewport={"width": 1200, "height": 790}, device_scale_factor=1.25)
         page.goto(url)
         page.locator("#files").set_input_files(HERE / "rain.png")
         expect(page.locator("[data-part=photo], .error").filter(visible=True)).to_be_visible(timeout=300_000)
         if failure := page.locator("[data-part=error]").first.text_content():
             sys.exit(failure)
-        page.evaluate("scrollTo(0, 0)")
+        page.evaluate("document.activeElement.blur(), scrollTo(0, 0)")
         page.screenshot(path=output, full_page=True)
         print(page.locator("[data-part=ours]").text_content())
         browser.close()

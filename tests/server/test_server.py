@@ -22,8 +22,8 @@ from raincap.model.result import Caption
 from raincap.outputs.rows import row_of
 from raincap.server.guards import guarded_app
 from raincap.server.listening import WebServer, bind
-from raincap.server.metrics import Metrics
 from raincap.server.options import Guards, Settings
+from raincap.server.prometheus import Metrics
 
 
 @pytest.fixture(scope="module")

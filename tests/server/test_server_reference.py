@@ -14,6 +14,7 @@ from serving import data_uri, photo, serving
 @pytest.fixture(scope="module")
 def server():
     with serving(api_key="sesame") as server:
+        server.api = httpx.get(f"{server.url}/openapi.json", trust_env=False).json()
         yield server
 
 
@@ -26,7 +27,7 @@ def reference(server):
 def test_every_route_has_a_command_that_works(server, reference, tmp_path):
     (tmp_path / "photo.jpg").write_bytes(photo(7))
     commands = reference.xpath("//pre/code/text()")
-    assert len(commands) == len(httpx.get(f"{server.url}/openapi.json", trust_env=False).json()["paths"])
+    assert len(commands) == len(server.api["paths"])
     for command in commands:
         assert command.startswith(f"curl {server.url}/")
         command = command.replace("data:image/jpeg;base64,/9j/4AAQ...", data_uri(photo(7)))
@@ -37,9 +38,8 @@ def test_every_route_has_a_command_that_works(server, reference, tmp_path):
 
 
 def test_the_example_answers_fit_their_schemas(server, reference):
-    api = httpx.get(f"{server.url}/openapi.json", trust_env=False).json()
     for name, example in zip(("Captioned", "Health"), reference.xpath("//samp/text()"), strict=True):
-        jsonschema.validate(json.loads(example), {"$ref": f"#/components/schemas/{name}"} | api)
+        jsonschema.validate(json.loads(example), {"$ref": f"#/components/schemas/{name}"} | server.api)
 
 
 def test_required_fields_are_marked(reference):

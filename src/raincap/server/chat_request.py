@@ -142,7 +142,7 @@ class ChatRequest(_Request):
 
 class TextFormat(BaseModel):
     type: Literal["text", "json_schema"] = "text"
-    shape: dict[str, Any] = Field({}, alias="schema", description="As in a chat's response_format.")
+    shape: dict[str, Any] = Field(default={}, alias="schema", description="As in a chat's response_format.")
 
 
 class TextOptions(BaseModel):

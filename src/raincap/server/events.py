@@ -68,9 +68,10 @@ def join(prompt: str | None, results: Sequence[Caption]) -> Caption:
 
 def _most_at_once(results: Sequence[Caption]) -> list[Object]:
     """The objects of each tag from the frame that has the most of them, so that none is counted twice."""
-    found = []
+    found: list[Object] = []
     for tag in dict.fromkeys(OBJECTS.values()):
-        found += max(([each for each in frame.objects if OBJECTS[each["name"]] == tag] for frame in results), key=len)
+        by_frame = [[each for each in result.objects if OBJECTS[each["name"]] == tag] for result in results]
+        found += sorted(by_frame, key=len)[-1]
     return sorted(found, key=lambda each: -each["score"])
 
 

@@ -20,8 +20,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from raincap import __version__
 from raincap.server.failures import explain_failures, problem
-from raincap.server.metrics import Metrics
 from raincap.server.options import Guards, is_loopback
+from raincap.server.prometheus import Metrics
 
 STATIC = Path(__file__).with_name("static")
 

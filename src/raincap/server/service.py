@@ -22,8 +22,8 @@ from raincap.model import sentences
 from raincap.model.result import Caption
 from raincap.outputs.rows import rounded
 from raincap.server import events
-from raincap.server.metrics import Metrics
 from raincap.server.options import Settings
+from raincap.server.prometheus import Metrics
 from raincap.server.worker import Ask, Outcome, Worker
 
 OnText = Callable[[str], Any]

@@ -11,7 +11,7 @@ from raincap.captioner import Captioner
 from raincap.errors import UsageError
 from raincap.model.result import Caption
 from raincap.model.sentences import MAX_PROMPT, Request
-from raincap.server.metrics import Metrics
+from raincap.server.prometheus import Metrics
 
 Outcome = TypeVar("Outcome")
 
