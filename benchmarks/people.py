@@ -20,7 +20,8 @@ import av
 import cv2
 import numpy as np
 
-from raincap.video.recordings import BURST_FRAMES, VideoFile, sample
+from raincap.video import recordings
+from raincap.video.recordings import BURST_FRAMES, VideoFile
 from raincap.video.scenes import ChangeDetector, Scene
 from raincap.weather.depth import prior_depth
 from raincap.weather.presets import find_preset
@@ -103,7 +104,7 @@ def write_clip(path: Path, frames: list[np.ndarray]) -> None:
 
 def outcomes(clip: Path, sensitivities: list[float]) -> Iterator[tuple[str, bool]]:
     with VideoFile(clip) as video:
-        bursts = [each.burst for each in sample(video.frames(), BURST_FRAMES / RATE)]
+        bursts = [burst for _, _, burst in recordings.bursts(video.frames(), BURST_FRAMES / RATE)]
     for kind, length in (("video", BURST_FRAMES), ("lone frames", 1)):
         scenes = [Scene(burst[:length]) for burst in bursts]
         for sensitivity in sensitivities:

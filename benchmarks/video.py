@@ -32,8 +32,9 @@ import raincap
 from raincap.engines.methods import Method
 from raincap.media.images import load_image, to_float
 from raincap.media.paths import find_images
-from raincap.video.recordings import BURST_FRAMES, VideoFile, sample
-from raincap.video.scenes import Scene
+from raincap.video import recordings
+from raincap.video.recordings import BURST_FRAMES, VideoFile
+from raincap.video.scenes import ChangeDetector, Scene
 from raincap.video.selection import combine_burst
 from raincap.weather.depth import prior_depth
 from raincap.weather.presets import find_preset
@@ -79,20 +80,21 @@ def write_clip(path: Path, frames: Iterator[np.ndarray]) -> None:
 
 def read_bursts(path: Path) -> list[list[np.ndarray]]:
     with VideoFile(path) as clip:
-        return [each.burst for each in sample(clip.frames(), BURST_FRAMES / RATE)]
+        return [burst for _, _, burst in recordings.bursts(clip.frames(), BURST_FRAMES / RATE)]
 
 
 def count_changes(bursts: list[list[np.ndarray]]) -> dict[str, list[bool]]:
     *still, brighter, entered, cut, pan = map(Scene, bursts)
     return {
-        "false changes, rain": [later.differs_from(earlier) for earlier, later in combinations(still, 2)],
+        "false changes, rain": [ChangeDetector().changed(later, earlier) for earlier, later in combinations(still, 2)],
         "false changes, rain, lone frames": [
-            Scene(later[:1]).differs_from(Scene(earlier[:1])) for earlier, later in combinations(bursts[:3], 2)
+            ChangeDetector().changed(Scene(later[:1]), Scene(earlier[:1]))
+            for earlier, later in combinations(bursts[:3], 2)
         ],
-        "false changes, exposure": [brighter.differs_from(still[0])],
-        "missed objects": [not entered.differs_from(still[0])],
-        "missed objects, lone frames": [not Scene(bursts[4][:1]).differs_from(Scene(bursts[0][:1]))],
-        "missed cuts": [not cut.differs_from(still[0])],
+        "false changes, exposure": [ChangeDetector().changed(brighter, still[0])],
+        "missed objects": [not ChangeDetector().changed(entered, still[0])],
+        "missed objects, lone frames": [not ChangeDetector().changed(Scene(bursts[4][:1]), Scene(bursts[0][:1]))],
+        "missed cuts": [not ChangeDetector().changed(cut, still[0])],
         "still bursts not combined": [combine_burst(b, s) is b[0] for b, s in zip(bursts, still, strict=False)],
         "pans combined": [combine_burst(bursts[-1], pan) is not bursts[-1][0]],
     }

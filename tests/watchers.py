@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -14,7 +14,8 @@ from pathlib import Path
 from clips import ColourNamer, jpeg
 
 from raincap.cameras.config import gather
-from raincap.cameras.loop import Service
+from raincap.cameras.delivery import Delivery
+from raincap.cameras.loop import Watcher
 from raincap.facts import TAGS
 
 
@@ -69,17 +70,21 @@ def watching(*sources, model=None, config=None, **flags):
 
     def run():
         try:
-            service.run(model or Lookout())
+            for report in watcher.reports(model or Lookout()):
+                delivery.publish(report)
         except Exception as error:
             errors.append(error)
 
-    with Service(settings, lambda line: rows.append(json.loads(line))) as service:
+    with (
+        closing(Delivery(settings, lambda line: rows.append(json.loads(line)))) as delivery,
+        closing(Watcher(settings.cameras, delivery.recall)) as watcher,
+    ):
         thread = threading.Thread(target=run)
         thread.start()
         try:
             yield rows
         finally:
-            service.stop()
+            watcher.stop()
             thread.join()
             assert not errors
 

@@ -15,10 +15,10 @@ from PIL import Image
 from watchers import Lookout, captions, read_rows, receiver, until, upload, watching
 
 from raincap.cameras import camera as camera_rows
-from raincap.cameras import folders, webhook
-from raincap.cameras.camera import Trigger
-from raincap.cameras.config import Rule
-from raincap.cameras.journal import CameraJournal
+from raincap.cameras.delivery import webhook
+from raincap.cameras.delivery.journal import CameraJournal
+from raincap.cameras.rules import Rule, Trigger
+from raincap.cameras.sources import folders
 
 ROW = b'{"camera": "gate", "time": "noon"}'
 

@@ -23,7 +23,10 @@ from PIL import Image
 from watchers import Lookout, captions, process, read_rows, receiver, until, upload, watching
 
 import raincap
-from raincap.cameras import feeds, folders, journal, streams
+from raincap.cameras import feeds
+from raincap.cameras.delivery import journal
+from raincap.cameras.sources import folders, streams
+from raincap.cameras.sources.samples import Sample
 from raincap.video import watch
 from raincap.video.selection import Selector
 
@@ -162,15 +165,15 @@ def test_a_busy_camera_and_dead_ones_hold_up_no_other(gate, tmp_path, caplog):
                 until(queued.is_set)
             return caption
 
-    queued, put = threading.Event(), feeds.Turns.put
+    queued, put = threading.Event(), feeds.FairQueue.put
 
-    def noting(turns, name, item):
-        put(turns, name, item)
-        if name == str(yard) and isinstance(item, feeds.ChosenFrame):
+    def noting(turns, name, item, *outline):
+        put(turns, name, item, *outline)
+        if name == str(yard) and isinstance(item, Sample):
             queued.set()
 
     with socket.socket() as silent, camera() as refusing, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(feeds.Turns, "put", noting)
+        patch.setattr(feeds.FairQueue, "put", noting)
         silent.bind(("127.0.0.1", 0))
         silent.listen()
         dead = [f"rtsp://admin:s3cret@127.0.0.1:{silent.getsockname()[1]}/", f"http://admin:s3cret@{refusing.host}/a"]
@@ -185,28 +188,27 @@ def test_a_busy_camera_and_dead_ones_hold_up_no_other(gate, tmp_path, caplog):
 def test_a_visit_is_not_lost_among_other_changes_while_the_model_is_busy(caplog):
     rng = random.Random(0)
     for _ in range(200):
-        turns, shown = feeds.Turns(), [level for level in (0, 50, 0) for _ in range(rng.randint(1, 5))]
+        turns, shown = feeds.FairQueue(), [level for level in (0, 50, 0) for _ in range(rng.randint(1, 5))]
         for number, level in enumerate(shown):
-            turns.put("gate", feeds.ChosenFrame(None, number, np.array([level + rng.gauss(0, 3)])))
-        kept = [frame.photo for _, frame in iter(partial(turns.take, 0), None)]
+            turns.put("gate", Sample("gate", [], start=number), np.array([level + rng.gauss(0, 3)]))
+        kept = [frame.start for _, frame in iter(partial(turns.take, 0), None)]
         assert [shown[number] for number in kept] == [0, 50, 0] and kept[-1] == len(shown) - 1
     assert "gate: it changes faster" in caplog.text
 
 
 def test_visitors_to_every_camera_during_one_slow_caption_are_each_alerted_once(monkeypatch):
-    go_on, queued, put = threading.Event(), Counter(), feeds.Turns.put
+    go_on, queued, put = threading.Event(), Counter(), feeds.FairQueue.put
 
     class Slow(Lookout):
         def caption(self, photo, **options):
             assert go_on.wait(60)
             return super().caption(photo, **options)
 
-    def counting(turns, name, item):
-        put(turns, name, item)
-        queued[name] += isinstance(item, feeds.ChosenFrame)
+    def counting(turns, name, item, *outline):
+        put(turns, name, item, *outline)
+        queued[name] += isinstance(item, Sample)
 
-    monkeypatch.setattr(feeds.Turns, "put", counting)
-    monkeypatch.setattr(streams, "BURST_SECONDS", 0)
+    monkeypatch.setattr(feeds.FairQueue, "put", counting)
     with camera(repeat([GREEN])) as server:
         urls = [f"http://{LOGIN}@{server.host}/{name}.jpg" for name in "abc"]
         with watching(*urls, when="person", cooldown=0, every=0.05, model=Slow()) as rows:

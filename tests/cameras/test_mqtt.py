@@ -14,7 +14,7 @@ from clips import BLUE, GREEN, RED, self_signed
 from paho.mqtt.client import CallbackAPIVersion, Client
 from watchers import Lookout, process, until, upload, watching
 
-from raincap.cameras import folders
+from raincap.cameras.sources import folders
 from raincap.facts import TAGS
 
 MOSQUITTO = shutil.which("mosquitto") or shutil.which("/usr/sbin/mosquitto")

@@ -20,7 +20,7 @@ from raincap.errors import UsageError
 from raincap.media.file_types import is_video
 from raincap.system.storage import locked
 from raincap.video import VideoError, caption_video
-from raincap.video.recordings import sample
+from raincap.video.recordings import bursts
 
 THREE_SHOTS = [scene(RED)] * 20 + [scene(GREEN)] * 10 + [scene(BLUE)] * 15
 TIMELINE = [(0, 2, "red"), (2, 3, "green"), (3, 4.5, "blue")]
@@ -84,10 +84,10 @@ def test_samples_are_the_frames_on_screen_at_each_tick(seed):
 
     rng = np.random.default_rng(seed)
     times, every = np.r_[0, np.cumsum(rng.exponential(0.3, 100) ** 3 + 0.01)], rng.uniform(0.05, 2)
-    samples = list(sample(zip(times, times[1:], map(Numbered, range(100)), strict=False), every))
+    samples = list(bursts(zip(times, times[1:], map(Numbered, range(100)), strict=False), every))
     on_screen = np.searchsorted(times, np.arange(0, times[-1], every), side="right") - 1
-    assert [each.burst[0] for each in samples] == sorted(set(on_screen))
-    assert [each.end for each in samples] == [*(each.start for each in samples[1:]), times[-1]]
+    assert [burst[0] for _, _, burst in samples] == sorted(set(on_screen))
+    assert [end for _, end, _ in samples] == [*(start for start, _, _ in samples[1:]), times[-1]]
 
 
 def test_recordings_joined_end_to_end_keep_counting(tmp_path):

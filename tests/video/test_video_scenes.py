@@ -30,16 +30,16 @@ def error(one, other):
 @pytest.mark.parametrize("weather", [VEIL, DOWNPOUR], ids=["veil", "downpour"])
 def test_rain_is_no_change_but_a_cut_is(weather):
     first, later, cut = (burst([picture(number)] * 7, weather, seed) for seed, number in enumerate((0, 0, 6)))
-    assert not Scene(later).differs_from(Scene(first))
-    assert Scene(cut).differs_from(Scene(first))
+    assert not ChangeDetector().changed(Scene(later), Scene(first))
+    assert ChangeDetector().changed(Scene(cut), Scene(first))
 
 
 def test_exposure_is_no_change_but_an_arrival_is():
     arrival = picture(0).copy()
     arrival[150:220, 230:310] = 10
     first = Scene(burst([picture(0)] * 7, DOWNPOUR))
-    assert not Scene(burst([picture(0) * 0.8] * 7, DOWNPOUR, 1)).differs_from(first)
-    assert Scene(burst([arrival] * 7, DOWNPOUR, 2)).differs_from(first)
+    assert not ChangeDetector().changed(Scene(burst([picture(0) * 0.8] * 7, DOWNPOUR, 1)), first)
+    assert ChangeDetector().changed(Scene(burst([arrival] * 7, DOWNPOUR, 2)), first)
 
 
 def walking(height, left=270):
@@ -56,8 +56,8 @@ def test_a_far_walker_is_reported_coming_and_going(frames):
         Scene(burst(pictures[:frames], SHOWER, seed))
         for seed, pictures in enumerate([[picture(0)] * 7, [picture(0)] * 7, walking(1 / 7)])
     )
-    assert not again.differs_from(empty)
-    assert walker.differs_from(empty) and again.differs_from(walker)
+    assert not ChangeDetector().changed(again, empty)
+    assert ChangeDetector().changed(walker, empty) and ChangeDetector().changed(again, walker)
 
 
 def test_sensitivity_sets_how_small_a_change_counts():
@@ -77,7 +77,7 @@ def test_nothing_outside_the_zones_counts_however_near_or_large():
 
 def test_a_cut_within_a_burst_is_found_at_the_next():
     frames = burst([picture(0)] * 2 + [picture(6)] * 5, DOWNPOUR)
-    assert Scene(burst([picture(6)] * 7, DOWNPOUR, 1)).differs_from(Scene(frames))
+    assert ChangeDetector().changed(Scene(burst([picture(6)] * 7, DOWNPOUR, 1)), Scene(frames))
 
 
 def test_combining_takes_out_most_of_the_streaks():

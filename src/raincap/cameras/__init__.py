@@ -1,1 +1,1 @@
-"""`raincap watch`: many cameras on one model, with rules, a log that survives a kill, a webhook and MQTT."""
+"""Everything live. `sources` reads cameras, `loop` turns what they show into reports, and `delivery` sends them."""

@@ -5,25 +5,23 @@ import tomllib
 import unicodedata
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic.dataclasses import dataclass
 
-from raincap.cameras.streams import SCHEMES
-from raincap.cameras.watching import find_source, is_device
-from raincap.errors import UsageError
-from raincap.facts import TAGS, THRESHOLD
+from raincap.cameras.rules import Rule, Seconds
+from raincap.cameras.sources import check_source, kind_of
+from raincap.cameras.sources.folders import Folder
+from raincap.cameras.sources.samples import SourceOptions
+from raincap.errors import RaincapError, UsageError
 from raincap.model.choices import EngineName, Speed
 from raincap.model.sentences import Request
-from raincap.system.urls import check_receiver, check_url, public_name
-from raincap.video.recordings import check_interval
-from raincap.video.selection import Selector
-
-OFFLINE = "offline"  # a rule about the camera itself
+from raincap.system.urls import check_receiver, public_name
 
 _LARGEST_FILE = 1_000_000  # bytes
-_RELEASE = 0.6  # A rule is false again below this share of its threshold.
 _ADDED = ("when", "questions")  # These lists add up. Any other setting replaces the more general one.
 
 
@@ -33,78 +31,28 @@ def _as_list(given: Any) -> list[Any]:
 
 _Item = TypeVar("_Item")
 _Listed = Annotated[list[_Item], BeforeValidator(_as_list)]
-_Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_Settings = TypeVar("_Settings")
+_STRICT = ConfigDict(extra="forbid", hide_input_in_errors=True)
 
 
-class _Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
-
-
-class Rule(_Table):
-    condition: str = Field(alias="if")  # a tag, "offline" or a yes-or-no question
-    name: str = ""
-    above: float = Field(THRESHOLD, gt=0, le=1)
-    below: float = Field(0, gt=0, le=1)
-    cooldown: _Seconds | None = None  # None for the camera's
-    repeat: bool | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_text(cls, given: Any) -> Any:
-        return {"if": given} if isinstance(given, str) else given
-
-    @model_validator(mode="after")
-    def _complete(self) -> Self:
-        self.condition = self.condition.strip()
-        if self.condition.lower() in (*TAGS, OFFLINE):
-            self.condition = self.condition.lower()
-        elif not Request(self.condition or None).is_yes_or_no:
-            raise UsageError(
-                f"'{self.condition[:80]}' is neither a yes-or-no question, such as \"Is the gate open?\", "
-                f"nor one of {', '.join(TAGS)}, {OFFLINE}"
-            )
-        self.name, self.below = self.name or self.condition, self.below or _RELEASE * self.above
-        if self.below > self.above:
-            raise UsageError(f"below ({self.below:g}) must not be over above ({self.above:g})")
-        return self
-
-    @property
-    def is_question(self) -> bool:
-        return self.condition not in (*TAGS, OFFLINE)
-
-
-class CameraOptions(_Table):
+@dataclass(frozen=True, kw_only=True, config=_STRICT)
+class CameraOptions(SourceOptions):
     """What may be set for one camera or for all."""
 
-    every: float = 1.0
-    refresh: _Seconds = 300.0
-    combine: bool = True
-    sensitivity: float = 0.5
-    zones: list[list[float]] = []
-    ignore: list[list[float]] = []
-    newest_only: bool = False
-    backlog: bool = False
-    retries: int | None = Field(None, ge=0)
-    insecure: bool = False
-    prompt: str | None = None
-    detail: bool = False
-    questions: _Listed[str] = []
-    when: _Listed[Rule] = []
-    cooldown: _Seconds = 60.0
+    method: Literal["matched", "derained", "source", "plain"] = "matched"
+    refresh: Seconds = 300.0
+    questions: _Listed[str] = Field(default_factory=list)
+    when: _Listed[Rule] = Field(default_factory=list)
+    cooldown: Seconds = 60.0
     repeat: bool = False
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        check_interval(self.every)
-        self.selector()
+    def __post_init__(self) -> None:
+        super().__post_init__()
         for prompt in (self.prompt, *self.questions):
             Request(prompt)
-        return self
-
-    def selector(self) -> Selector:
-        return Selector(combine=self.combine, sensitivity=self.sensitivity, zones=self.zones, ignore=self.ignore)
 
 
+@dataclass(frozen=True, kw_only=True, config=_STRICT)
 class CameraSettings(CameraOptions):
     source: str = Field(min_length=1, repr=False)
 
@@ -123,34 +71,33 @@ class CameraSettings(CameraOptions):
         return list(dict.fromkeys([*self.questions, *(rule.condition for rule in self.rules if rule.is_question)]))
 
 
+def _receiver(setting: str, *schemes: str) -> AfterValidator:
+    return AfterValidator(lambda url: url and check_receiver(url, schemes, setting))
+
+
+@dataclass(frozen=True, kw_only=True, config=_STRICT)
 class Settings(CameraOptions):
-    cameras: dict[str, CameraSettings] = {}
+    cameras: dict[str, CameraSettings] = Field(default_factory=dict)
     output: Path | None = None
     save: Path | None = None
     format: Literal["jsonl", "text"] = "jsonl"
-    webhook: str | None = Field(None, repr=False)
-    mqtt: str | None = Field(None, repr=False)
+    webhook: Annotated[str | None, _receiver("webhook", "http", "https")] = Field(None, repr=False)
+    mqtt: Annotated[str | None, _receiver("mqtt", "mqtt", "mqtts")] = Field(None, repr=False)
     model: str = "default"
-    method: Literal["matched", "derained", "source", "plain"] = "matched"
     speed: Speed = "balanced"
     device: str = "auto"
     engine: EngineName = "auto"
 
-    @model_validator(mode="after")
-    def _check_receivers(self) -> Self:
-        self.webhook = self.webhook and check_receiver(self.webhook, ("http", "https"), "webhook")
-        self.mqtt = self.mqtt and check_receiver(self.mqtt, ("mqtt", "mqtts"), "mqtt")
-        return self
-
 
 def gather(sources: Sequence[str], flags: Mapping[str, Any], config: Path | None = None) -> Settings:
     """A camera's own table comes first, then the flags, then the top of the file."""
-    _validated(flags, "")
+    validated(Settings, flags)
     file = _read(config) if config else {}
     general = _joined(file, flags)
     tables = dict(general.pop("cameras", {}))
     for source in sources:
-        name = find_source(source).name
+        check_source(source)
+        name = kind_of(source).name_of(source)
         if any(source == table["source"] for table in tables.values()):
             raise UsageError(f"{name} is given twice")
         twins = (f"{name} #{number}" for number in range(2, len(tables) + 3))  # They may differ only in a secret.
@@ -161,9 +108,13 @@ def gather(sources: Sequence[str], flags: Mapping[str, Any], config: Path | None
             if config
             else "name a camera or a folder to watch, or pass --config"
         )
-    shared = {key: value for key, value in general.items() if key in CameraOptions.model_fields}
+    shared = {each.name: general[each.name] for each in fields(CameraOptions) if each.name in general}
     cameras = {name: _joined(shared, table) for name, table in tables.items()}
-    return _validated({**general, "cameras": cameras}, f"{config}: " if config else "")
+    settings = validated(Settings, {**general, "cameras": cameras}, f"{config}: " if config else "")
+    for source in (camera.source for camera in settings.cameras.values() if kind_of(camera.source) is Folder):
+        if settings.save and settings.save.resolve().is_relative_to(Path(source).resolve()):
+            raise UsageError(f"{settings.save} is inside {source}, where each saved frame would be an upload")
+    return settings
 
 
 def slug(name: str) -> str:
@@ -192,7 +143,7 @@ def _read(config: Path) -> dict[str, Any]:
         raise UsageError(f"{config}: not UTF-8 text; save it again as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{config}: not valid TOML: {error}") from None
-    _validated(file, f"{config}: ")
+    validated(Settings, file, f"{config}: ")
 
     def place(path: str) -> str:
         return str(config.parent / Path(path).expanduser())
@@ -204,23 +155,24 @@ def _read(config: Path) -> dict[str, Any]:
         if not name.strip():
             raise UsageError(f"{config}: a camera's name is empty")
         source = table["source"]
-        if "://" in source:
-            try:
-                check_url(source, SCHEMES, public_name(source))
-            except UsageError as error:
-                raise UsageError(f"{config}: cameras.{name}.source: {error}") from None
-        elif not is_device(source):
-            if public_name(source) != source and not Path(place(source)).is_dir():
-                raise UsageError(f"{config}: cameras.{name}.source: no such folder; nor is it a URL")
-            table["source"] = place(source)
+        try:
+            if kind_of(source) is Folder:
+                table["source"] = place(source)
+            check_source(table["source"], may_be_missing=True)
+        except RaincapError as error:
+            raise UsageError(f"{config}: cameras.{name}.source: {error}") from None
+        # What seems to hold a secret is a mistyped URL, and no share that is yet to be mounted.
+        if kind_of(source) is Folder and public_name(source) != source and not Path(place(source)).is_dir():
+            raise UsageError(f"{config}: cameras.{name}.source: no such folder; nor is it a URL")
     return file
 
 
-def _validated(given: Mapping[str, Any], where: str) -> Settings:
+def validated(kind: type[_Settings], given: Mapping[str, Any], where: str = "") -> _Settings:
     try:
-        return Settings.model_validate(given)
+        return TypeAdapter(kind).validate_python(given)
     except ValidationError as error:  # It holds the values, passwords and all.
         first = error.errors()[0]
         key = ".".join(part for part in first["loc"] if isinstance(part, str))
-        cause = "no such setting" if first["type"] == "extra_forbidden" else first["msg"].removeprefix("Value error, ")
+        unknown = first["type"] in ("extra_forbidden", "unexpected_keyword_argument")
+        cause = "no such setting" if unknown else first["msg"].removeprefix("Value error, ").removeprefix(f"{key}: ")
         raise UsageError(where + (f"{key}: {cause}" if key else cause)) from None

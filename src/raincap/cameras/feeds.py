@@ -6,58 +6,46 @@ import threading
 import time
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from raincap.cameras.config import CameraSettings
-from raincap.cameras.folders import Folder
-from raincap.cameras.sources import Glimpse, Mark, Notice
-from raincap.cameras.streams import Stream
-from raincap.cameras.watching import find_source, is_device
-from raincap.video.scenes import Map
+from raincap.cameras.sources import open_source
+from raincap.cameras.sources.folders import Folder
+from raincap.cameras.sources.samples import Event, Mark, Sample
+from raincap.media.filters import Map
+from raincap.video.selection import Selector
 
 SECOND_CHANCE = 900.0  # seconds before a camera that refused us is tried again
-MOST_WAITING = 3  # frames of one stream: enough for before, during and after a visit
+MOST_WAITING = 3  # samples of one stream: enough for before, during and after a visit
+
+Item = Sample | Event | Exception  # An exception says that the feed has given up.
 
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, eq=False)
-class ChosenFrame:
-    """A frame that is worth a caption."""
-
-    glimpse: Glimpse  # without its burst
-    photo: Image.Image
-    outline: Map
-    done: threading.Event = field(default_factory=threading.Event)
-
-
-Item = ChosenFrame | Notice | Exception  # An exception says that the feed has given up.
-
-
-class Turns:
+class FairQueue:
     """A queue for each camera. The camera that has gone longest without the model is served first."""
 
     def __init__(self) -> None:
-        self._queues: dict[str, list[Item]] = {}  # in the order of their turns
+        self._queues: dict[str, list[tuple[Item, Map | None]]] = {}  # in the order of their turns
         self._changed = threading.Condition()
         self._warned: set[str] = set()
 
-    def put(self, camera: str, item: Item) -> None:
-        """If too many frames wait, the one most like the next is dropped. So all that is seen of a passer-by stays."""
+    def put(self, camera: str, item: Item, outline: Map | None = None) -> None:
+        """If too many samples wait, the one whose outline is most like the next's is dropped. So a passer-by stays."""
         with self._changed:
             if camera not in self._queues:
                 self._queues = {camera: [], **self._queues}
             queue = self._queues[camera]
-            queue.append(item)
-            frames = [each for each in queue if isinstance(each, ChosenFrame)]
-            if len(frames) > MOST_WAITING:
-                alike = min(pairwise(frames), key=lambda pair: np.square(pair[0].outline - pair[1].outline).sum())
-                queue.remove(alike[0])
+            queue.append((item, outline))
+            outlines = {place: each for place, (_, each) in enumerate(queue) if each is not None}
+            if len(outlines) > MOST_WAITING:
+                change = {one: np.square(outlines[one] - outlines[other]).sum() for one, other in pairwise(outlines)}
+                del queue[min(change, key=change.__getitem__)]
                 if camera not in self._warned:
                     self._warned.add(camera)
                     _log.warning("%s: it changes faster than the model captions, so like frames are skipped", camera)
@@ -68,71 +56,53 @@ class Turns:
             if not self._changed.wait_for(lambda: any(self._queues.values()), timeout):
                 return None
             camera = next(name for name, queue in self._queues.items() if queue)
-            item = self._queues[camera].pop(0)
-            if isinstance(item, ChosenFrame):
+            item, _ = self._queues[camera].pop(0)
+            if isinstance(item, Sample):
                 self._queues[camera] = self._queues.pop(camera)
             return camera, item
 
 
-class Feed:
-    """Puts what one camera shows into `turns`. A folder waits for each of its turns, and so drops nothing."""
+class Feed(threading.Thread):
+    """Queues the samples of one camera that are worth a caption. A folder waits for each, and so drops nothing."""
 
-    def __init__(self, name: str, settings: CameraSettings, turns: Turns) -> None:
-        self.name, self._settings, self._turns = name, settings, turns
-        self.source = self._find()
-        self.due = math.inf  # A frame from this second of its clock on is captioned even if nothing has changed.
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="raincap-feed", daemon=True)
-
-    def prepare(self, marks: Mapping[str, Mark] | None) -> None:
-        """List a folder now, so that what comes while the model loads counts as new."""
+    def __init__(
+        self, camera: str, settings: CameraSettings, queue: FairQueue, marks: Mapping[str, Mark] | None
+    ) -> None:
+        super().__init__(name="raincap-feed", daemon=True)
+        self._settings, self._put = settings, partial(queue.put, camera)
+        self.source = open_source(settings.source, settings, self._put)
+        self._due, self._served = math.inf, threading.Event()
         if isinstance(self.source, Folder):
             if marks is not None:
                 self.source.resume(marks)
-            self.source.look()
+            self.source.look()  # Now, so that what comes while the model loads counts as new.
 
-    def start(self) -> None:
-        self._thread.start()
+    def served(self, due: float) -> None:
+        """Its sample has been dealt with. The first from the second `due` on is wanted even if nothing has changed."""
+        self._due = due
+        self._served.set()
 
-    def stop(self) -> None:
-        self._stop.set()
-        self.source.close()
-
-    def join(self, timeout: float) -> None:
-        if self._thread.is_alive():
-            self._thread.join(timeout)
-
-    def _find(self) -> Stream | Folder:
-        settings, address = self._settings, self._settings.source
-        if "://" in address or Path(address).is_file() or (is_device(address) and not Path(address).is_dir()):
-            source = find_source(address, verify=not settings.insecure)
-        else:  # It need not be there yet: a share may be mounted later.
-            source = Folder(Path(address), newest_only=settings.newest_only, backlog=settings.backlog)
-        source.listener = lambda notice: self._turns.put(self.name, notice)
-        return source
-
-    def _run(self) -> None:
-        while not self._stop.is_set():
+    def run(self) -> None:
+        while not self.source.stopped.is_set():
             try:
                 self._follow()
             except Exception as error:  # It costs only this camera.
-                self._turns.put(self.name, error)
-                if self._settings.retries is not None or self._stop.wait(SECOND_CHANCE):
+                self._put(error)
+                if self._settings.retries is not None:
                     return
-                if isinstance(self.source, Stream):
-                    self.source = self._find()
+                self.source.stopped.wait(SECOND_CHANCE)
 
     def _follow(self) -> None:
-        settings, selector, stale = self._settings, self._settings.selector(), math.inf
-        with closing(self.source.glimpses(settings.every, settings.retries)) as glimpses:
-            for glimpse in glimpses:
+        selector, stale = Selector(self._settings), math.inf
+        with closing(self.source.samples()) as samples:
+            for sample in samples:
                 # Rain, fog and dusk are by design no change of scene, so now and then we start afresh.
-                if glimpse.upload or time.monotonic() >= stale or glimpse.seconds >= self.due:
+                if sample.upload or time.monotonic() >= stale or sample.seconds >= self._due:
                     selector.forget()
-                if photo := selector.choose(glimpse.burst):
-                    stale, self.due = time.monotonic() + (settings.refresh or math.inf), math.inf
-                    frame = ChosenFrame(replace(glimpse, burst=[]), photo, selector.outline())
-                    self._turns.put(self.name, frame)
-                    while isinstance(self.source, Folder) and not frame.done.wait(0.2):
-                        if self._stop.is_set():
+                if (picture := selector.choose(sample.burst)) is not None:
+                    stale, self._due = time.monotonic() + (self._settings.refresh or math.inf), math.inf
+                    self._served.clear()
+                    self._put(replace(sample, burst=[picture]), selector.outline())
+                    while isinstance(self.source, Folder) and not self._served.wait(0.2):
+                        if self.source.stopped.is_set():
                             return

@@ -103,18 +103,14 @@ def caption(
         raise UsageError(f"--every takes a number of seconds above 0, not {every:g}")
 
     if _are_videos(paths):
-        from raincap.cli.video import caption_videos  # It imports OpenCV.
+        from raincap.cli.video import caption_videos
+        from raincap.video.selection import VideoOptions
 
         if sidecar_name:
             raise UsageError("--sidecar-name is for photos, not video")
         if ray is not None:
             raise UsageError("--ray is for photos, not video")
-        caption_videos(
-            paths,
-            load=job.load,
-            format=format,
-            output=output,
-            overwrite=overwrite,
+        asked = VideoOptions(
             method=job.method,
             prompt=prompt,
             detail=detail,
@@ -123,6 +119,14 @@ def caption(
             sensitivity=sensitivity,
             zones=common.parse_zones(zone),
             ignore=common.parse_zones(ignore),
+        )
+        caption_videos(
+            paths,
+            asked,
+            load=job.load,
+            format=format,
+            output=output,
+            overwrite=overwrite,
             resume=resume,
             settings=job.settings(),
         )

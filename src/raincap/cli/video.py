@@ -2,11 +2,12 @@
 
 import math
 import sys
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
+from dataclasses import asdict
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import typer
 
@@ -18,8 +19,8 @@ from raincap.outputs.formats import OutputFormat, choose_format
 from raincap.outputs.rows import Options
 from raincap.system.storage import is_stream
 from raincap.video import TimedCaption, VideoError, caption_video
-from raincap.video.recordings import VideoFile, check_interval
-from raincap.video.scenes import ChangeDetector
+from raincap.video.recordings import VideoFile
+from raincap.video.selection import VideoOptions
 
 if TYPE_CHECKING:
     from raincap.captioner import Captioner
@@ -27,19 +28,12 @@ if TYPE_CHECKING:
 
 def caption_videos(
     videos: list[Path],
+    asked: VideoOptions,
     *,
     load: Callable[[], "Captioner"],
     format: str | None,
     output: Path | None,
     overwrite: bool,
-    method: str,
-    prompt: str | None,
-    detail: bool,
-    every: float,
-    combine: bool,
-    sensitivity: float = 0.5,
-    zones: Sequence[Sequence[float]] = (),
-    ignore: Sequence[Sequence[float]] = (),
     resume: bool = False,
     settings: Mapping[str, object] | None = None,
 ) -> None:
@@ -47,10 +41,6 @@ def caption_videos(
 
     `settings` describes the model that `load` gives, so that a file is resumed only with the same one.
     """
-    check_interval(every)
-    ChangeDetector(sensitivity=sensitivity, zones=zones, ignore=ignore)  # Refuses bad ones before a model is loaded.
-    asked: dict[str, Any] = {"method": method, "prompt": prompt, "detail": detail, "every": every, "combine": combine}
-    asked |= {"sensitivity": sensitivity, "zones": zones, "ignore": ignore}
     chosen = choose_format(format, output, video=True)
     plan = _plan_outputs(videos, chosen, None if output == Path("-") else output)
     files = [path for path in plan if path and not is_stream(path)]
@@ -65,13 +55,13 @@ def caption_videos(
         if start:
             report(f"{video}: going on from {start:.1f} s")
         with _progress(seconds, show=None not in plan or not sys.stdout.isatty()) as reach:
-            yield from caption_video(load(), video, start=start, on_progress=reach, **asked)
+            yield from caption_video(load(), video, start=start, on_progress=reach, **asdict(asked))
 
     failed = 0
     try:
         for path, group in plan.items():
             options = Options(path, overwrite, resume, video=True)
-            with open_destination(chosen, group, options, {**(settings or {}), **asked}) as destination:
+            with open_destination(chosen, group, options, {**(settings or {}), **asdict(asked)}) as destination:
                 for video in destination.done:
                     report(f"{video} is already done")
                 for video, start in destination.pending.items():

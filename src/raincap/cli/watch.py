@@ -1,10 +1,13 @@
 """`raincap watch`."""
 
+import os
+import re
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from dataclasses import fields
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -33,8 +36,8 @@ def watch(
         list[str] | None,
         typer.Argument(
             metavar="SOURCE...",
-            envvar="RAINCAP_SOURCE",
-            help="An rtsp(s):// or http(s):// URL, a webcam's number, or a folder that a camera writes into.",
+            help="An rtsp(s):// or http(s):// URL, a webcam's number, or a folder that a camera writes into. "
+            "By default, RAINCAP_SOURCE.",
         ),
     ] = None,
     config: Annotated[
@@ -97,24 +100,38 @@ def watch(
 ) -> None:
     """Follow cameras, caption each whenever its scene changes, and send alerts."""
     from raincap.cameras.config import Settings, gather
-    from raincap.cameras.loop import Service
+    from raincap.cameras.delivery import Delivery
+    from raincap.cameras.loop import Watcher
 
-    flags = {name: value for name, value in _given(context).items() if name in Settings.model_fields}
+    known = {each.name for each in fields(Settings)}
+    flags = {name: value for name, value in _given(context).items() if name in known}
     flags |= {name: common.parse_zones(flags[name]) for name in ("zones", "ignore") if name in flags}
-    settings = gather(sources or [], flags, config)
+    settings = gather(sources or _sources_in(os.environ.get("RAINCAP_SOURCE", "")), flags, config)
     if events is None:  # A script that reads one camera from a pipe may count on a caption in every row.
         events = bool(len(settings.cameras) > 1 or config or output)
     try:
-        with _on_terminate(lambda: sys.exit(0)), Service(settings, _show, events=events) as service:
+        with (
+            _on_terminate(lambda: sys.exit(0)),
+            closing(Delivery(settings, _show, events=events)) as delivery,
+            closing(Watcher(settings.cameras, delivery.recall)) as watcher,
+        ):
             captioner = raincap.load(
                 settings.model, device=settings.device, speed=settings.speed, engine=settings.engine
             )
-            with _on_terminate(service.stop):
-                service.run(captioner, count)
+            with _on_terminate(watcher.stop):
+                for report in watcher.reports(captioner, count):
+                    delivery.publish(report)
     except KeyboardInterrupt:
         raise typer.Exit(common.INTERRUPTED) from None
-    if service.failures:
+    if watcher.failures:
         raise typer.Exit(1)
+
+
+def _sources_in(variable: str) -> list[str]:
+    """Spaces part several sources, but a password or a folder's name may hold them too."""
+    pieces = re.split(r"\s+(?=(?:rtsp|http)s?://)", variable.strip(), flags=re.IGNORECASE)
+    whole = [piece for piece in pieces if re.search("[:@?=]", piece) or os.path.isdir(piece)]  # noqa: PTH112
+    return [source for piece in pieces for source in ([piece] if piece in whole else piece.split())]
 
 
 def _given(context: typer.Context) -> dict[str, Any]:

@@ -12,7 +12,7 @@ _SCHEME = r"[a-z][a-z0-9+]{1,15}:[/\\]{1,2}"  # pathlib turns :// into :/ or :\
 _ADDRESS = re.compile(rf"(?:\b{_SCHEME}|(?<![\w.-])[\w.-]{{2,64}}:(?=\S.{{0,255}}@)).*", re.IGNORECASE)
 # Cameras also take passwords in the query, and some in the path: /user=admin_password=secret_channel=1.
 _SECRET_TAIL = re.compile(
-    r"[?#]|(pass|pw|token|key|auth|secret|session|sig)[a-z]{0,12}=|/(password|token|key|apikey|secret)/", re.IGNORECASE
+    r"\?|(pass|pw|token|key|auth|secret|session|sig)[a-z]{0,12}=|/(password|token|key|apikey|secret)/", re.IGNORECASE
 )
 _UNIFI = re.compile(r":744[17]/|\?enableSrtp", re.IGNORECASE)  # Its whole path is the secret.
 
@@ -40,10 +40,11 @@ def public_name(address: str) -> str:
     shown = address[max(len(scheme), at) : tail.end() if tail else None]
     host, *path = re.split(r"([/\\])", shown)
     if scheme and at < 0:  # What is no port is a password that has lost its @.
-        host = re.sub(r"^([^\[:]*):(?!\d*[?#]?$).*", rf"\1:{HIDDEN}", host, flags=re.DOTALL)
+        host = re.sub(r"^([^\[:]*):(?!\d*\??$).*", rf"\1:{HIDDEN}", host, flags=re.DOTALL)
     secret_path = bool(_UNIFI.search(address))
-    for place, part in enumerate(path):
-        if (name := part.rstrip("?#/\\")) and "=" not in name and (secret_path or _is_token(name)):
+    is_remote = bool(scheme) or at >= 0 or bool(re.search(r"\w[.:]\w", host))  # Unlike /srv/ftp/CAM0012345.
+    for place, part in enumerate(path if is_remote else []):
+        if (name := part.rstrip("?/\\")) and "=" not in name and (secret_path or _is_token(name)):
             path[place] = part.replace(name, HIDDEN)
     return scheme + HIDDEN * (at >= 0) + host + "".join(path) + HIDDEN * bool(tail and shown)
 

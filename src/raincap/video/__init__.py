@@ -11,7 +11,7 @@ from raincap.video.frames import VideoError
 from raincap.video.timeline import TimedCaption, caption_video
 
 if TYPE_CHECKING:
-    from raincap.cameras.watching import LiveCaption, watch
+    from raincap.cameras.loop import LiveCaption, watch
 
 __all__ = ["LiveCaption", "TimedCaption", "VideoError", "caption_video", "watch"]
 
@@ -20,4 +20,4 @@ def __getattr__(name: str) -> Any:
     """The live names are in `cameras`, which builds on this package."""
     if name not in ("LiveCaption", "watch"):
         raise AttributeError(f"module 'raincap.video' has no attribute '{name}'")
-    return getattr(importlib.import_module("raincap.cameras.watching"), name)
+    return getattr(importlib.import_module("raincap.cameras.loop"), name)

@@ -9,12 +9,10 @@ import struct
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
-from raincap.errors import UsageError
 from raincap.video.frames import Decoder, Frame, Picture, VideoError, check_size, import_av, open_container
 
 Stamped = tuple[float | None, Frame]  # with the seconds on the file's own clock, if it has one
@@ -204,35 +202,27 @@ def _without_strays(frames: Iterator[Stamped]) -> Iterator[Stamped]:
             before = time
 
 
-@dataclass
-class Sample:
-    start: float
-    end: float  # where the next sample starts, or the video ends
-    burst: list[Picture]  # the sampled frame, then its neighbours from nearest to farthest
+def bursts(frames: Iterable[tuple[float, float, Frame]], every: float) -> Iterator[tuple[float, float, list[Picture]]]:
+    """The frame that is on screen at each multiple of `every`, and its neighbours. The frame rate may vary.
 
-
-def check_interval(every: float) -> None:
-    if not 0.001 <= every < math.inf:
-        raise UsageError(f"every must be at least 0.001 seconds, not {every}.")
-
-
-def sample(frames: Iterable[tuple[float, float, Frame]], every: float) -> Iterator[Sample]:
-    """Take the frame that is on screen at each multiple of `every`. Frames are not counted: their rate may vary."""
-    current, due, failure = None, 0.0, None
+    Before each burst come the seconds at which it starts, and at which the next one does or the video ends.
+    """
+    burst: list[Picture] = []
+    first, last, due, failure = 0.0, 0.0, 0.0, None
     try:
         for start, end, frame in frames:
-            if current is None or end > due + _ROUNDING:
-                if current:
-                    yield current
-                current = Sample(start, end, [])
+            if not burst or end > due + _ROUNDING:
+                if burst:
+                    yield first, last, burst
+                first, burst = start, []
                 due = max(1, math.ceil((end - _ROUNDING) / every)) * every
-            current.end = end
-            if len(current.burst) < BURST_FRAMES and start - current.start <= BURST_SECONDS:
-                current.burst.append(frame.picture())
+            last = end
+            if len(burst) < BURST_FRAMES and start - first <= BURST_SECONDS:
+                burst.append(frame.picture())
     except VideoError as error:
         failure = error
-    if current and current.burst:  # It is empty if its first frame was the failure.
-        yield current
+    if burst:
+        yield first, last, burst
     if failure:
         raise failure
 

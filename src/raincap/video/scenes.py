@@ -53,9 +53,6 @@ class Scene:
         first, reach = self.history[0], 4 * self.noise[..., None]
         self.cells = _median(self.history).clip(first - reach, first + reach)
 
-    def differs_from(self, earlier: "Scene") -> bool:
-        return ChangeDetector().changed(self, earlier)
-
     def moving(self) -> Cells:
         """The cells that change during the burst by more than rain explains."""
         strayed = _spread(_power(self.history - self.cells).max(0), 0.7)

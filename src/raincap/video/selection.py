@@ -1,11 +1,13 @@
 """What is worth a caption, in a file or live: a new scene, with its streaks taken out, and new words for it."""
 
+import math
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image
 
+from raincap.errors import UsageError
 from raincap.media.filters import Map, dilate, enlarge
 from raincap.video.frames import Picture
 from raincap.video.scenes import FEWEST_FRAMES, ChangeDetector, Scene, Zone, ranked
@@ -14,14 +16,31 @@ _MOST_DRIFT = 1.3
 _MOST_MOVING = 0.35  # share of the frame
 
 
+@dataclass(frozen=True, kw_only=True)
+class VideoOptions:
+    """Which frames get a caption, and what kind. Raises UsageError for a value that makes no sense."""
+
+    every: float = 1.0  # seconds between samples
+    combine: bool = True  # On a still camera, remove streaks with the neighbouring frames.
+    sensitivity: float = 0.5  # For these three, see `ChangeDetector`.
+    zones: Sequence[Zone] = ()
+    ignore: Sequence[Zone] = ()
+    method: str = "matched"  # For these three, see `Captioner.caption`.
+    prompt: str | None = None
+    detail: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0.001 <= self.every < math.inf:
+            raise UsageError(f"every must be at least 0.001 seconds, not {self.every}.")
+        Selector(self)  # It checks the sensitivity and the zones.
+
+
 class Selector:
     """Compares each burst with the last one that it chose, so that a slow change adds up."""
 
-    def __init__(
-        self, *, combine: bool, sensitivity: float = 0.5, zones: Sequence[Zone] = (), ignore: Sequence[Zone] = ()
-    ) -> None:
-        self._combine = combine
-        self._detector = ChangeDetector(sensitivity=sensitivity, zones=zones, ignore=ignore)
+    def __init__(self, options: VideoOptions) -> None:
+        self._combine = options.combine
+        self._detector = ChangeDetector(sensitivity=options.sensitivity, zones=options.zones, ignore=options.ignore)
         self._chosen: Scene | None = None
 
     def forget(self) -> None:
@@ -33,13 +52,13 @@ class Selector:
         assert self._chosen
         return self._chosen.cells[self._detector.watched]
 
-    def choose(self, burst: Sequence[Picture]) -> Image.Image | None:
-        """The photo to caption, or None if the scene is as it was."""
+    def choose(self, burst: Sequence[Picture]) -> Picture | None:
+        """The picture to caption, or None if the scene is as it was."""
         scene = Scene(burst)
         if self._chosen and not self._detector.changed(scene, self._chosen):
             return None
         self._chosen = scene
-        return Image.fromarray(combine_burst(burst, scene) if self._combine else burst[0])
+        return combine_burst(burst, scene) if self._combine else burst[0]
 
 
 def same_words(one: str, other: str) -> bool:

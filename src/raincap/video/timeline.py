@@ -2,8 +2,9 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from PIL import Image
 
@@ -11,9 +12,8 @@ from raincap.captioner import Captioner
 from raincap.errors import ImageError, UsageError
 from raincap.model.result import Caption
 from raincap.video.frames import VideoError
-from raincap.video.recordings import VideoFile, check_interval, sample
-from raincap.video.scenes import Zone
-from raincap.video.selection import Selector, same_words
+from raincap.video.recordings import VideoFile, bursts
+from raincap.video.selection import Selector, VideoOptions, same_words
 
 _BATCH = 8
 
@@ -34,39 +34,30 @@ def caption_video(
     captioner: Captioner,
     path: str | os.PathLike[str],
     *,
-    every: float = 1.0,
-    combine: bool = True,
-    method: str = "matched",
-    prompt: str | None = None,
-    detail: bool = False,
-    sensitivity: float = 0.5,
-    zones: Sequence[Zone] = (),
-    ignore: Sequence[Zone] = (),
     start: float = 0.0,
     on_progress: Callable[[float], None] | None = None,
+    **options: Any,
 ) -> Iterator[TimedCaption]:
     """Yield captions that cover the video without gaps, one for each stretch that gets the same words.
 
-    It looks at a frame `every` so many seconds, and captions it if the scene has changed: see `ChangeDetector` for
-    `sensitivity`, `zones` and `ignore`. `combine` removes streaks with the neighbouring frames where the camera is
-    still. It begins at the second `start`, and `on_progress` is told the second that it has reached.
+    `options` are the fields of `VideoOptions`. It begins at the second `start`, and `on_progress` is told the second
+    that it has reached.
     Raises VideoError for a file that cannot be read; for one that is cut off, after the captions of what is there.
     """
-    check_interval(every)
+    asked = VideoOptions(**options)
     if not 0 <= start < 1e9:
         raise UsageError(f"start must be a number of seconds from 0 on, not {start}.")
-    selector = Selector(combine=combine, sensitivity=sensitivity, zones=zones, ignore=ignore)
+    selector = Selector(asked)
     starts: deque[float] = deque()  # of the scenes that wait for their caption
     end, failure = 0.0, None
 
     def new_scenes(video: VideoFile) -> Iterator[Image.Image]:
         nonlocal end, failure
         try:
-            for each in sample(video.frames(start), every):
-                end = each.end
-                if photo := selector.choose(each.burst):
-                    starts.append(each.start)
-                    yield photo
+            for begins, end, burst in bursts(video.frames(start), asked.every):
+                if (picture := selector.choose(burst)) is not None:
+                    starts.append(begins)
+                    yield Image.fromarray(picture)
                 if on_progress:
                     on_progress(end)
         except VideoError as error:  # Raised here, it would cost the batch that is being gathered.
@@ -74,8 +65,9 @@ def caption_video(
 
     current = None
     with VideoFile(path) as video:
-        photos = new_scenes(video)
-        for caption in captioner.stream(photos, method=method, batch_size=_BATCH, prompt=prompt, detail=detail):
+        for caption in captioner.stream(
+            new_scenes(video), method=asked.method, batch_size=_BATCH, prompt=asked.prompt, detail=asked.detail
+        ):
             if isinstance(caption, ImageError):
                 raise VideoError(f"{video.name}: {caption}")
             begins = starts.popleft()

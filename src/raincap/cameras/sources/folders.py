@@ -2,7 +2,6 @@
 
 import logging
 import os
-import threading
 import time
 import zlib
 from collections import deque
@@ -12,16 +11,13 @@ from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-from PIL import Image
-
-from raincap.cameras.sources import Glimpse, Listener, Mark, Marks, Notice, unheard
+from raincap.cameras.sources.samples import Event, Listener, Mark, Marks, Sample, Source, SourceOptions, burst_of
 from raincap.errors import ImageError
 from raincap.media import file_types
 from raincap.media.images import load_image
 from raincap.media.paths import is_hidden
-from raincap.video.frames import Picture, VideoError, working_size
-from raincap.video.recordings import BURST_FRAMES, BURST_SECONDS, VideoFile, sample
+from raincap.video.frames import Picture, VideoError
+from raincap.video.recordings import BURST_FRAMES, BURST_SECONDS, VideoFile, bursts
 
 POLL = 0.25  # seconds
 PATIENCE = 10.0  # seconds for which an unchanging file may be unreadable before it is reported
@@ -47,17 +43,16 @@ class Status(NamedTuple):
         return datetime.fromtimestamp(self.changed / 1e9).astimezone()
 
 
-class Folder:
+class Folder(Source):
     """It is polled, because file events do not cross the network shares that cameras write to.
 
     Every file is taken, oldest first. Of what is there at the first look it takes only the present, which is the
     newest photo or the end of the newest clip, unless `backlog` is set. With `newest_only` it always does so.
     """
 
-    def __init__(self, path: Path, *, newest_only: bool = False, backlog: bool = False) -> None:
-        self.path, self.name = path, str(path)
-        self.listener: Listener = unheard
-        self._newest_only, self._backlog = newest_only, backlog
+    def __init__(self, address: str, options: SourceOptions, listener: Listener) -> None:
+        super().__init__(address, options, listener)
+        self.path = Path(address)
         self._marks: dict[str, Mark] = {}
         self._listed: dict[str, Status] = {}
         self._old: dict[str, Status] = {}  # the newest files of the first look
@@ -66,34 +61,28 @@ class Folder:
         self._rested: dict[str, float] = {}  # when a file that is replaced again and again may next be taken
         self._known, self._behind, self._cost = False, False, 0.0
         self._present: bool | None = None
-        self._stop = threading.Event()
+
+    @staticmethod
+    def name_of(address: str) -> str:
+        return str(Path(address))
 
     def resume(self, marks: Mapping[str, Mark]) -> None:
         """Go on from an earlier run: whatever these marks do not cover came since, and is taken."""
         self._marks, self._known = dict(marks), True
 
-    def close(self) -> None:
-        """Make `glimpses` end. Any thread may call it."""
-        self._stop.set()
-
-    def glimpses(self, every: float, retries: int | None) -> Generator[Glimpse, None, None]:
+    def samples(self) -> Generator[Sample, None, None]:
         """Yield each photo, and a burst for `every` so many seconds of each clip, waiting when there are none."""
         if self._present:  # Say so again, for a listener that had given this folder up.
-            self.listener(Notice("online", self.name))
-        while not self._stop.is_set():
+            self._listener(Event("online", self.name))
+        while not self.stopped.is_set():
             ready = self.look()
             next_look = time.monotonic() + max(POLL, 9 * self._cost)  # A large folder must not keep a core busy.
-            for name in self._from_newest(ready) if self._newest_only else ready:
-                for glimpse in self._take(name, every, end_only=self._newest_only):
-                    yield glimpse
-                    if self._stop.is_set():
+            for name in self._from_newest(ready) if self._options.newest_only else ready:
+                for sample in self._take(name):
+                    yield sample
+                    if self.stopped.is_set():
                         return
-            self._stop.wait(next_look - time.monotonic())
-
-    def poll(self) -> Glimpse | None:
-        """Look once, and take the end of the newest whole file. Older ones are passed over."""
-        taken = [each for name in self._from_newest(self.look()) for each in self._take(name, 0, end_only=True)]
-        return taken[-1] if taken else None
+            self.stopped.wait(next_look - time.monotonic())
 
     def look(self) -> list[str]:
         """List the folder, and return the files that seem whole and have not been dealt with, oldest first."""
@@ -103,7 +92,7 @@ class Folder:
         if self._present and not self._known:
             self._known = True
             self._keep({})
-            if not self._backlog:
+            if not self._options.backlog:
                 rest = self._from_newest(self._by_age(self._listed), "from before it was watched; see --backlog")
                 self._old = {name: self._listed[name] for name in rest}
         if complete and self._listed:  # A share that is not mounted looks like an empty folder.
@@ -112,7 +101,7 @@ class Folder:
         self._unreadable = {name: was for name, was in self._unreadable.items() if was[0] == self._listed.get(name)}
         self._rested = {name: when for name, when in self._rested.items() if when > now}
         ready = [name for name in self._waiting if self._is_ready(name, before.get(name), now)]
-        was_behind, self._behind = self._behind, len(ready) >= LONG_BACKLOG and not self._newest_only
+        was_behind, self._behind = self._behind, len(ready) >= LONG_BACKLOG and not self._options.newest_only
         if self._behind and not was_behind:
             _log.warning("%s: %d files wait for their turn; --newest-only would skip them", self.name, len(ready))
         return self._by_age(ready)
@@ -142,24 +131,24 @@ class Folder:
         if place:
             _log.warning("%s: skipped %d %s %s", self.name, place, "file" if place == 1 else "files", why)
             marks = {name: Mark(*self._listed[name][:2]) for name in names[:place]}
-            self.listener(Notice("skipped", self.name, {"files": place}, self._note(marks)))
+            self._listener(Event("skipped", self.name, {"files": place}, self._note(marks)))
         return names[place:]
 
-    def _take(self, name: str, every: float, *, end_only: bool) -> Iterator[Glimpse]:
+    def _take(self, name: str) -> Iterator[Sample]:
         path, status = self.path / name, self._listed[name]
         try:
             status = Status.of(path.stat())
             if not file_types.is_video(path):
-                yield from self._whole(name, status, _photo(path), every)
+                yield from self._whole(name, status, burst_of(path))
             elif status != self._listed[name]:  # It has grown while it waited.
                 return
-            elif end_only or self._old.get(name) == status:
+            elif self._options.newest_only or self._old.get(name) == status:
                 burst = _end_of_clip(path)
-                if not end_only:
+                if not self._options.newest_only:
                     _log.warning("%s: taking only the end of a clip from before it was watched; see --backlog", path)
-                yield from self._whole(name, status, burst, every)
+                yield from self._whole(name, status, burst)
             else:
-                yield from self._clip(name, status, every)
+                yield from self._clip(name, status)
         except (ImageError, VideoError, OSError) as error:
             if not os.path.lexists(path):
                 self._report(path, f"{path}: deleted or renamed before its turn came", None)
@@ -170,17 +159,17 @@ class Folder:
             else:
                 self._unreadable[name] = status, time.monotonic()
 
-    def _whole(self, name: str, status: Status, burst: list[Picture], every: float) -> Iterator[Glimpse]:
+    def _whole(self, name: str, status: Status, burst: list[Picture]) -> Iterator[Sample]:
         with suppress(FileNotFoundError):
             after = Status.of((self.path / name).stat())
             if after != status and after.inode == status.inode:  # It was written to while we read it.
                 return
         new = self._marks.get(name, Mark()).reached < 0  # It may have a mark already, if its upload stalled.
-        self._rested[name] = time.monotonic() + every
+        self._rested[name] = time.monotonic() + self._options.every
         marks = self._note({name: Mark(status.changed, status.size, reached=0)})
-        yield Glimpse(status.time, str(self.path / name), burst, upload=new, marks=marks)
+        yield Sample(str(self.path / name), burst, status.time, upload=new, marks=marks)
 
-    def _clip(self, name: str, status: Status, every: float) -> Iterator[Glimpse]:
+    def _clip(self, name: str, status: Status) -> Iterator[Sample]:
         """A clip whose upload stalled, or whose captioning was stopped, goes on from where it had got to."""
         path, mark = self.path / name, self._marks.get(name, Mark())
         with path.open("rb") as file:
@@ -189,28 +178,28 @@ class Folder:
         reached = mark.reached if length and zlib.crc32(opening[:length]) == checksum else -1.0
         mark = Mark(opening=(len(opening), zlib.crc32(opening)), reached=reached)
         with VideoFile(path) as clip:
-            for each in sample(clip.frames(), every):
-                if each.start > mark.reached:
-                    first, mark = mark.reached < 0, mark._replace(reached=each.start)
-                    yield Glimpse(status.time, str(path), each.burst, each.start, first, self._note({name: mark}))
+            for start, _, burst in bursts(clip.frames(), self._options.every):
+                if start > mark.reached:
+                    first, mark = mark.reached < 0, mark._replace(reached=start)
+                    yield Sample(str(path), burst, status.time, start, first, self._note({name: mark}))
         self._keep({name: mark._replace(changed=status.changed, size=status.size)})
 
     def _report(self, path: Path, message: str, marks: Marks | None) -> None:
         _log.warning("%s", message)
-        self.listener(Notice("error", str(path), {"error": message}, marks))
+        self._listener(Event("error", str(path), {"error": message}, marks))
 
     def _note(self, marks: Mapping[str, Mark]) -> Marks:
         self._marks |= marks
         return marks
 
     def _keep(self, marks: Mapping[str, Mark]) -> None:
-        self.listener(Notice(None, self.name, marks=self._note(marks)))
+        self._listener(Event(None, self.name, marks=self._note(marks)))
 
     def _forget_the_deleted(self) -> None:
         if gone := self._marks.keys() - self._listed.keys():
             for name in gone:
                 del self._marks[name]
-            self.listener(Notice(None, self.name, marks=dict.fromkeys(gone)))
+            self._listener(Event(None, self.name, marks=dict.fromkeys(gone)))
 
     def _list(self) -> tuple[dict[str, Status], bool]:
         """The photos and clips by their names within the folder, and whether every subfolder could be read."""
@@ -237,9 +226,9 @@ class Folder:
             cause = "the folder is gone or cannot be read"
             if was is not False:
                 _log.warning("%s: %s; waiting for it", self.name, cause)
-            self.listener(Notice("offline", self.name, {"cause": cause}))
+            self._listener(Event("offline", self.name, {"cause": cause}))
         elif not was:
-            self.listener(Notice("online", self.name))
+            self._listener(Event("online", self.name))
 
 
 def _opens(path: Path) -> bool:
@@ -251,11 +240,6 @@ def _opens(path: Path) -> bool:
     except (ImageError, VideoError):
         return False
     return True
-
-
-def _photo(path: Path) -> list[Picture]:
-    photo = load_image(path, at_least=720)
-    return [np.asarray(photo.resize(working_size(*photo.size), Image.Resampling.BOX))]
 
 
 def _end_of_clip(path: Path) -> list[Picture]:

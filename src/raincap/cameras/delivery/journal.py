@@ -4,6 +4,7 @@ A row first goes into the journal, on one line with all that follows from it, an
 So after a kill at any moment, either none of that has happened, or the next run can finish it.
 """
 
+import json
 import os
 import re
 import secrets
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 
 from raincap.errors import RaincapError, UsageError
 from raincap.system.storage import Journal, beside
+from raincap.system.urls import HIDDEN, public_name, without_secrets
 
 FORMAT_VERSION = 1
 
@@ -75,6 +77,27 @@ class CameraJournal:
 
     def remove(self, post: Post) -> None:
         self._keep({"outbox": {post.key: None}})
+
+    def hide_tokens(self, sources: Mapping[str, str]) -> None:
+        """Migrate a journal that calls cameras by URLs with tokens in them. `sources` is by their present names."""
+        states, outbox, renamed = self._facts["cameras"], self._facts["outbox"], {}
+        for old in [name for name in states if "://" in name and name not in sources]:
+            url = re.escape(re.sub(r" #\d+$", "", old)).replace(re.escape(HIDDEN), ".*")
+            heirs = (name for name, source in sources.items() if name not in states and re.fullmatch(url, source))
+            if heir := next(heirs, None):
+                states[heir], renamed[old] = states.pop(old), heir
+        for key, (since, body, sent) in outbox.items():
+            row = json.loads(body)
+            old, source = row["camera"], row["source"]
+            if "://" in source and public_name(source) != source:
+                row |= {"source": public_name(source), "camera": renamed.get(old) or without_secrets(old)}
+                if "message" in row:
+                    row["message"] = row["message"].replace(old, row["camera"])
+                if row["camera"] != old:
+                    row.pop("frame", None)  # Its folder is named after the camera.
+                outbox[key] = since, json.dumps(row), sent
+        if self._output:
+            self._rewrite()
 
     def _keep(self, facts: Facts) -> None:
         with self._lock:

@@ -12,7 +12,7 @@ import time
 from contextlib import closing
 from urllib.parse import quote, urlsplit
 
-from raincap.cameras.journal import CameraJournal, Post
+from raincap.cameras.delivery.journal import CameraJournal, Post
 from raincap.errors import RaincapError
 from raincap.system.urls import login, only_host
 
