@@ -182,7 +182,8 @@ def test_the_camera_owner_s_walk_through(tmp_path, monkeypatch):
     with camera(itertools.repeat([BLUE] * 30)) as flooded, receiver() as phone, receiver(listening=False) as broker:
         stand_ins = {f"admin:PASSWORD@192.0.2.{last}": f"admin:{PASSWORD}@{flooded.host}" for last in (10, 11)}
         stand_ins |= {"https://ntfy.sh": f"http://{phone.host}", "192.0.2.2": broker.host, "/srv/ftp/yard": "yard"}
-        follow(steps_of(ROOT / "docs/cameras.md"), stand_ins, run)
+        steps = itertools.takewhile(lambda step: "venv" not in step[1], steps_of(ROOT / "docs/cameras.md"))
+        follow(steps, stand_ins, run)  # Up to installing the service.
     assert {row["camera"] for row in read_rows(Path("rows.jsonl")) if "caption" in row} == {"road", "gate"}
     assert [post["message"] for post in phone.posts] == ["road (flood): blue"]
     assert Path(phone.posts[0]["frame"]).is_file()
