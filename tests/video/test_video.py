@@ -3,7 +3,7 @@ import json
 import os
 import re
 import tracemalloc
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import av
@@ -21,6 +21,7 @@ from raincap.media.file_types import is_video
 from raincap.system.storage import locked
 from raincap.video import VideoError, caption_video
 from raincap.video.recordings import bursts
+from raincap.video.selection import VideoOptions
 
 THREE_SHOTS = [scene(RED)] * 20 + [scene(GREEN)] * 10 + [scene(BLUE)] * 15
 TIMELINE = [(0, 2, "red"), (2, 3, "green"), (3, 4.5, "blue")]
@@ -37,9 +38,10 @@ def timeline(path, captioner=None, **options):
 
 
 def command(videos, captioner=None, **changes):
-    options = dict(format=None, output=None, overwrite=False, method="matched", prompt=None, detail=False)
+    options = {"format": None, "output": None, "overwrite": False}
+    asked = VideoOptions(**{name: changes.pop(name) for name in changes.keys() & asdict(VideoOptions())})
     try:
-        caption_videos(videos, load=lambda: captioner or ColourNamer(), every=1, combine=True, **options | changes)
+        caption_videos(videos, asked, load=lambda: captioner or ColourNamer(), **options | changes)
     except typer.Exit as stopped:
         return stopped.exit_code
     return 0
