@@ -81,7 +81,7 @@ def test_the_engine_and_the_prompts_reach_the_model(line, flags, engine, tmp_pat
         ("[cameras.a]\nevery = 1", "cameras.a.source: Field required"),
         ('[cameras.a]\nsource = "a"\nevry = 1', "cameras.a.evry: no such setting"),
         ('[cameras.a]\nsource = "a"\nevery = nan', "cameras.a: every must be"),
-        ('[cameras.a]\nsource = "a"\nzones = [[0, 0, 640, 480]]', "cameras.a: a zone is"),
+        ('[cameras.a]\nsource = "a"\nzones = [[0, 0, 640, 480]]', "cameras.a.zones: a zone is"),
         ('[cameras.a]\nsource = "a"\nwhen = "flod"', "cameras.a.when: 'flod' is neither"),
         ('when = "What is at the gate?"', "yes-or-no question"),
         ('when = { if = "flood", above = 0.5, below = 0.6 }', "must not be over"),

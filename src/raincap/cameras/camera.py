@@ -4,15 +4,18 @@ import logging
 import math
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
+
+from PIL import Image
 
 from raincap.cameras.config import CameraSettings
 from raincap.cameras.rules import OFFLINE, Trigger
 from raincap.cameras.sources.samples import Event, Marks, Sample
+from raincap.cameras.visits import Visit
 from raincap.captioner import Captioner
-from raincap.facts import THRESHOLD, named_in
+from raincap.facts import THRESHOLD, Object, named_in
 from raincap.model.result import Caption
 from raincap.model.sentences import Request
 from raincap.outputs.rows import Row, rounded, row_of
@@ -33,6 +36,26 @@ class Report:
     marks: Marks | None
     sample: Sample | None = None  # These two are None for an event.
     caption: Caption | None = None
+    visit: Visit | None = None  # It is reported when it begins, with each alert for it, and when it has ended.
+    picture: bytes | None = None  # a JPEG with the boxes drawn, for an alert or a visit
+    scores: Mapping[str, float | None] = field(default_factory=dict)  # by rule; None for one that cannot be told
+    holding: frozenset[str] = frozenset()  # the rules that are true
+    counts: Mapping[str, int] = field(default_factory=dict)  # of the people, vehicles and animals on a visit, by tag
+
+
+@dataclass(frozen=True)
+class View:
+    """A camera's latest frame, and what is known of it."""
+
+    time: datetime
+    photo: Image.Image
+    settings: CameraSettings
+    objects: list[Object] = field(default_factory=list)  # all that are followed, visitors or not
+    visits: list[Visit] = field(default_factory=list)  # that are going on, each with its latest box
+    scores: Mapping[str, float | None] = field(default_factory=dict)  # These two are as in a report.
+    holding: frozenset[str] = frozenset()
+    states: Mapping[str, str | None] = field(default_factory=dict)
+    lessons: Mapping[str, str] = field(default_factory=dict)  # how well each state's examples tell it, in words
 
 
 class Camera:
@@ -45,6 +68,14 @@ class Camera:
         kept = {(name, condition): rest for name, condition, *rest in state.get("rules", [])}
         self._triggers = [Trigger(rule, *kept.get((rule.name, rule.condition), ())) for rule in settings.rules]
         self._warned = False
+        self._scores: dict[str, float | None] = {rule.name: None for rule in settings.rules}
+
+    def view(self, sample: Sample) -> View:
+        return View(sample.time, sample.photo, self.settings, **self._standing())
+
+    def _standing(self) -> dict[str, Any]:
+        holding = frozenset(each.rule.name for each in self._triggers if each.true)
+        return {"scores": dict(self._scores), "holding": holding}
 
     def state(self) -> dict[str, Any]:
         rules = [[each.rule.name, each.rule.condition, each.true, each.told, each.fired] for each in self._triggers]
@@ -74,7 +105,7 @@ class Camera:
         said = " ".join([result.text, *holding, *(each.text for each in replies)])
         news = sample.upload or "alerts" in row or self._said is None or not same_words(self._said, said)
         self._said = said
-        return Report(row, news, self.state(), sample.marks, sample, result)
+        return Report(row, news, self.state(), sample.marks, sample, result, **self._standing())
 
     def note(self, event: Event, *, lasting: bool = False) -> Report:
         """`lasting` says that the camera will not be back soon."""
@@ -87,7 +118,7 @@ class Camera:
             gone = since is not None and (lasting or now - since >= GRACE)
             self._judge(row, {OFFLINE: float(gone)}, now, str(row.get("cause", "")))
             news = away != was_away or "alerts" in row
-        return Report(row, news, self.state(), event.marks)
+        return Report(row, news, self.state(), event.marks, **self._standing())
 
     def _probabilities(self, result: Caption, answers: Mapping[str, Caption]) -> dict[str, float]:
         """Of each rule's condition. A model that gives no probability is taken at its word."""
@@ -106,6 +137,7 @@ class Camera:
 
     def _judge(self, row: Row, probabilities: Mapping[str, float], now: float, seen: str) -> None:
         judged = [each for each in self._triggers if each.rule.condition in probabilities]
+        self._scores |= {each.rule.name: probabilities[each.rule.condition] for each in judged}
         if fired := [each.rule.name for each in judged if each.fires(probabilities[each.rule.condition], now)]:
             row |= {"alerts": fired, "message": f"{self.name} ({', '.join(fired)}): {seen}", "id": secrets.token_hex(6)}
 

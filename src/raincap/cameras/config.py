@@ -20,6 +20,7 @@ from raincap.errors import RaincapError, UsageError
 from raincap.model.choices import EngineName, Speed
 from raincap.model.sentences import Request
 from raincap.system.urls import check_receiver, public_name
+from raincap.video.zones import Zone, as_zones
 
 _LARGEST_FILE = 1_000_000  # bytes
 _ADDED = ("when", "questions")  # These lists add up. Any other setting replaces the more general one.
@@ -31,6 +32,7 @@ def _as_list(given: Any) -> list[Any]:
 
 _Item = TypeVar("_Item")
 _Listed = Annotated[list[_Item], BeforeValidator(_as_list)]
+_Zones = Annotated[list[Zone], BeforeValidator(as_zones)]
 _Settings = TypeVar("_Settings")
 _STRICT = ConfigDict(extra="forbid", hide_input_in_errors=True)
 
@@ -39,6 +41,8 @@ _STRICT = ConfigDict(extra="forbid", hide_input_in_errors=True)
 class CameraOptions(SourceOptions):
     """What may be set for one camera or for all."""
 
+    zones: _Zones = Field(default_factory=list)
+    ignore: _Zones = Field(default_factory=list)
     method: Literal["matched", "derained", "source", "plain"] = "matched"
     refresh: Seconds = 300.0
     questions: _Listed[str] = Field(default_factory=list)
@@ -53,8 +57,15 @@ class CameraOptions(SourceOptions):
 
 
 @dataclass(frozen=True, kw_only=True, config=_STRICT)
+class StateSettings:
+    examples: Path  # It has a subfolder of whole frames for each state.
+    zone: str | None = Field(None, alias="in")
+
+
+@dataclass(frozen=True, kw_only=True, config=_STRICT)
 class CameraSettings(CameraOptions):
     source: str = Field(min_length=1, repr=False)
+    states: dict[str, StateSettings] = Field(default_factory=dict)
 
     @property
     def rules(self) -> list[Rule]:
@@ -154,6 +165,8 @@ def _read(config: Path) -> dict[str, Any]:
     for name, table in file.get("cameras", {}).items():
         if not name.strip():
             raise UsageError(f"{config}: a camera's name is empty")
+        for state in table.get("states", {}).values():
+            state["examples"] = place(state["examples"])
         source = table["source"]
         try:
             if kind_of(source) is Folder:

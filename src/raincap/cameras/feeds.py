@@ -72,6 +72,7 @@ class Feed(threading.Thread):
         self._settings, self._put = settings, partial(queue.put, camera)
         self.source = open_source(settings.source, settings, self._put)
         self._due, self._served = math.inf, threading.Event()
+        self.latest: Sample | None = None
         if isinstance(self.source, Folder):
             if marks is not None:
                 self.source.resume(marks)
@@ -96,6 +97,7 @@ class Feed(threading.Thread):
         selector, stale = Selector(self._settings), math.inf
         with closing(self.source.samples()) as samples:
             for sample in samples:
+                self.latest = sample
                 # Rain, fog and dusk are by design no change of scene, so now and then we start afresh.
                 if sample.upload or time.monotonic() >= stale or sample.seconds >= self._due:
                     selector.forget()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from raincap.cameras.camera import Camera, Report
+from raincap.cameras.camera import Camera, Report, View
 from raincap.cameras.config import CameraSettings, validated
 from raincap.cameras.feeds import FairQueue, Feed
 from raincap.cameras.sources import check_source, kind_of
@@ -53,6 +53,18 @@ class Watcher:
                     yield self._cameras[name].note(event)
                 case name, Exception() as error:
                     yield from self._give_up(self._cameras[name], error)
+
+    def view(self, camera: str) -> View | None:
+        """The latest frame, changed or not. None until there is one. Any thread may ask."""
+        latest = self._feeds[camera].latest
+        return latest and self._cameras[camera].view(latest)
+
+    def reload(self, camera: str, settings: CameraSettings | None = None) -> None:
+        """From the next look on, use the zones and states of `settings`, and read the examples again.
+
+        Any thread may call it.
+        """
+        self._cameras[camera].settings = settings or self._cameras[camera].settings
 
     def stop(self) -> None:
         """End `reports` after the frame that it is busy with. It takes no lock, so a signal handler may call it."""

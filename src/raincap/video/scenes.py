@@ -8,7 +8,7 @@ against the contrast around it.
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import combinations
-from math import ceil, floor, log
+from math import log
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,7 @@ from numpy.typing import NDArray
 from raincap.errors import UsageError
 from raincap.media.filters import Map, blur, dilate, enlarge, shrink
 from raincap.video.frames import Picture
-
-Cells = NDArray[np.bool_]
-Zone = Sequence[float]  # left, top, right, bottom, as shares of the upright frame's width and height
+from raincap.video.zones import WHOLE, Cells, as_zones, covered
 
 FEWEST_FRAMES = 3  # in which rain can be told from what stays
 
@@ -70,11 +68,11 @@ class ChangeDetector:
     `sensitivity` runs from 0, for large changes only, to 1. Raises UsageError for a setting that makes no sense.
     """
 
-    def __init__(self, *, sensitivity: float = 0.5, zones: Sequence[Zone] = (), ignore: Sequence[Zone] = ()) -> None:
+    def __init__(self, *, sensitivity: float = 0.5, zones: Any = (), ignore: Any = ()) -> None:
         if not 0 <= sensitivity <= 1:
             raise UsageError(f"sensitivity must be from 0 to 1, not {sensitivity}.")
         self._caution = 4 ** (0.5 - sensitivity)
-        self.watched = _covered(zones or [(0, 0, 1, 1)]) & ~_covered(ignore)
+        self.watched = covered(as_zones(zones or [WHOLE]), _CELLS) & ~covered(as_zones(ignore), _CELLS)
         if not self.watched.any():
             raise UsageError("the ignored zones leave nothing to watch.")
         self._inside = inside = self.watched.repeat(2, 0).repeat(2, 1)  # the same in fine cells
@@ -117,21 +115,6 @@ def ranked(frames: Iterable[NDArray[Any]]) -> list[NDArray[Any]]:
     for low, high in combinations(range(len(ranks)), 2):
         ranks[low], ranks[high] = np.minimum(ranks[low], ranks[high]), np.maximum(ranks[low], ranks[high])
     return ranks
-
-
-def _covered(zones: Sequence[Zone]) -> Cells:
-    """The cells that any of the zones touches."""
-    (columns, rows), cells = _CELLS, np.zeros(_CELLS[::-1], bool)
-    for zone in zones:
-        try:
-            left, top, right, bottom = zone
-            sound = 0 <= left < right <= 1 and 0 <= top < bottom <= 1
-        except (TypeError, ValueError):
-            sound = False
-        if not sound:
-            raise UsageError(f"a zone is left, top, right, bottom, from 0 to 1, such as 0,0.5,1,1; not {zone}.")
-        cells[floor(top * rows) : ceil(bottom * rows), floor(left * columns) : ceil(right * columns)] = True
-    return cells
 
 
 def _details(frames: Iterable[Map], watched: Cells, reach: float) -> list[Map]:

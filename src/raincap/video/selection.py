@@ -4,13 +4,14 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from raincap.errors import UsageError
 from raincap.media.filters import Map, dilate, enlarge
 from raincap.video.frames import Picture
-from raincap.video.scenes import FEWEST_FRAMES, ChangeDetector, Scene, Zone, ranked
+from raincap.video.scenes import FEWEST_FRAMES, ChangeDetector, Scene, ranked
 
 _MOST_DRIFT = 1.3
 _MOST_MOVING = 0.35  # share of the frame
@@ -23,8 +24,8 @@ class VideoOptions:
     every: float = 1.0  # seconds between samples
     combine: bool = True  # On a still camera, remove streaks with the neighbouring frames.
     sensitivity: float = 0.5  # For these three, see `ChangeDetector`.
-    zones: Sequence[Zone] = ()
-    ignore: Sequence[Zone] = ()
+    zones: Sequence[Any] = ()  # boxes or polygons
+    ignore: Sequence[Any] = ()
     method: str = "matched"  # For these three, see `Captioner.caption`.
     prompt: str | None = None
     detail: bool = False
