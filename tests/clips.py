@@ -1,4 +1,4 @@
-"""Made-up clips, cameras on loopback, and a captioner that only names colours."""
+"""Made-up clips, and cameras on loopback."""
 
 import base64
 import socketserver
@@ -12,10 +12,11 @@ from io import BytesIO
 
 import av
 import numpy as np
-from conftest import COLOURS, draw_scene
+from conftest import draw_scene
+from fake_model import ColourNamer
 from PIL import Image
 
-from raincap.model.result import Caption
+from raincap.video import caption_video
 
 RED, GREEN, BLUE, YELLOW = range(4)
 PASSWORD = "s3cret@pa:ss"
@@ -30,23 +31,9 @@ def jpeg(number):
     return file.getvalue()
 
 
-class ColourNamer:
-    def __init__(self):
-        self.photos, self.options = [], None
-
-    def caption(self, photo, **options):
-        self.photos.append(photo)
-        self.options = options
-        centre = np.asarray(photo)[photo.height // 2, photo.width // 2].astype(int)
-        text = min(COLOURS, key=lambda name: np.abs(centre - COLOURS[name]).sum())
-        return Caption(text, options["method"], visibility=0.5)
-
-    def ask(self, photo, prompts, *, method):
-        self.prompts = prompts
-        return [self.caption(photo, method=method) for _ in prompts]
-
-    def stream(self, photos, **options):
-        return (self.caption(photo, **options) for photo in photos)
+def timeline(path, captioner=None, **options):
+    captions = caption_video(captioner or ColourNamer(), path, **options)
+    return [(round(each.start, 2), round(each.end, 2), each.text) for each in captions]
 
 
 def write_clip(path, pictures, times=None, *, codec="libx264", rotation=None, pixel_width=None, **options):

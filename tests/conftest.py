@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -147,9 +148,9 @@ def tiny_model(tmp_path_factory, tiny_recipe, scenes):
 
 @pytest.fixture
 def model(monkeypatch):
-    from fake_model import FakeModel
+    from fake_model import FakeCaptioner
 
-    return FakeModel.installed(monkeypatch)
+    return FakeCaptioner.installed(monkeypatch)
 
 
 @pytest.fixture
@@ -157,6 +158,14 @@ def run(model, tmp_path, monkeypatch, capsys):
     from fake_model import runner
 
     return runner(tmp_path, monkeypatch, capsys)
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return found
 
 
 def run_in_process(*arguments):

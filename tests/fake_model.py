@@ -1,26 +1,43 @@
-"""A stand-in model that reads its photos for real, and a way to run the command with it."""
+"""The one fake captioner, and a way to run the command with it.
+
+`FakeCaptioner` has the real one's methods, reads its photos for real, and notes what it was asked. It says how wide a
+photo is. The classes after it read other things in a photo, which tests can draw into clips, streams and requests.
+"""
 
 import sys
+import threading
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+from conftest import COLOURS
 from PIL import Image, ImageOps
 
 import raincap
 from raincap.cli import main
 from raincap.errors import ImageError, UsageError
+from raincap.facts import TAGS
 from raincap.media.images import load_image
 from raincap.model.result import Caption
 
+BLANK, MARKUP, CRASH = 0, 250, 251  # numbers that `NumberReader` treats specially
 
-class FakeModel:
+
+class FakeCaptioner:
+    """It stands in for the restorer too, and inverts the photo."""
+
+    methods = ("plain", "matched")
+
     def __init__(self):
-        self.loads = []
-        self.seen = []  # the photos' names
-        self.says = {}  # by a photo's name, the fields that differ from the usual
+        self.says = {}  # by a file's name, the fields that differ from the usual
+        self.before = lambda index: None  # It is called before each photo of a stream.
         self.interrupt_at = None
-        self.before = lambda index: None
+        self.loads, self.photos, self.options = [], [], None
+        self.seen = []  # the names of the last stream's files
 
     @classmethod
     def installed(cls, monkeypatch):
@@ -34,29 +51,130 @@ class FakeModel:
         self.speed, self.engine = speed, engine
         return self
 
-    def stream(self, images, *, method, batch_size, prompt, detail):
+    def fields(self, photo, method, prompt, detail):
+        return {"text": f"{photo.width} wide", "visibility": 0.5, "confidence": 0.9}
+
+    def caption(self, image, *, method="matched", prompt=None, detail=False):
+        photo = image if isinstance(image, Image.Image) else load_image(image)
+        self.photos.append(photo)
+        self.options = {"method": method, "prompt": prompt, "detail": detail}
+        changed = self.says.get(image.name, {}) if isinstance(image, Path) else {}
+        return Caption(**{"method": method} | self.fields(photo, **self.options) | changed)
+
+    def ask(self, image, prompts, *, method="matched", on_text=None):
+        self.prompts = prompts
+        return [self.caption(image, method=method, prompt=prompt) for prompt in prompts]
+
+    def stream(self, images, *, method="matched", batch_size=None, prompt=None, detail=False):
         if method == "source":
             raise UsageError("this model has no 'source' method")
         self.batch_size, self.request, self.seen = batch_size, (prompt, detail), []
-        return (self._caption(index, image, method) for index, image in enumerate(images))
+        options = {"method": method, "prompt": prompt, "detail": detail}
+        return (self._attempt(index, image, options) for index, image in enumerate(self.drawn(images, batch_size)))
 
-    def _caption(self, index, image, method):
+    def drawn(self, images, batch_size):
+        return images
+
+    def _attempt(self, index, image, options):
         if index == self.interrupt_at:
             raise KeyboardInterrupt
         self.before(index)
-        self.seen.append(image.name)
+        if isinstance(image, Path):
+            self.seen.append(image.name)
         try:
-            usual = {"text": f"{load_image(image).width} wide", "visibility": 0.5, "confidence": 0.9, "blank": False}
+            return self.caption(image, **options)
         except ImageError as error:
             return error
-        return Caption(**usual | self.says.get(image.name, {}), method=method)
 
-    def derain(self, image, *, layers, strength=1.0):
+    def derain(self, image, *, layers=False, strength=1.0):
         photo = load_image(image)
         a, t, s = (Image.new("L", photo.size, level) if layers else None for level in (1, 2, 3))
         return SimpleNamespace(
             image=Image.blend(photo, ImageOps.invert(photo), strength), light=a, transmission=t, streaks=s
         )
+
+
+class ColourNamer(FakeCaptioner):
+    """It names the colour in the middle."""
+
+    def fields(self, photo, method, prompt, detail):
+        centre = np.array(photo.getpixel((photo.width // 2, photo.height // 2)))
+        return {"text": min(COLOURS, key=lambda name: np.abs(centre - COLOURS[name]).sum()), "visibility": 0.5}
+
+
+class Lookout(ColourNamer):
+    """Blue is a flood and red is a person. "Is it green?" and the like are answered truly."""
+
+    def fields(self, photo, method, prompt, detail):
+        fields = super().fields(photo, method, prompt, detail)
+        seen = {"blue": "flood", "red": "person"}.get(fields["text"])
+        return fields | {"weather": "rain", "tags": {tag: 0.9 if tag in (seen, "rain") else 0.02 for tag in TAGS}}
+
+    def ask(self, image, prompts, **options):
+        def answer(question):
+            text, probability = ("Yes.", 0.8) if caption.text in question else ("No.", 0.1)
+            return replace(caption, text=text, scene=text, probability=probability)
+
+        caption = super().ask(image, prompts, **options)[0]
+        return [caption, *map(answer, prompts[1:])]
+
+
+class NumberReader(FakeCaptioner):
+    """A photo's red level is its number. It says that, and what it was asked. It can be held up, as a busy model is."""
+
+    def __init__(self, changes=lambda number, prompt: {}):
+        super().__init__()
+        self.changes = changes  # the fields that differ from the usual
+        self.batches, self.asked = [], []
+        self.open, self.working = threading.Event(), threading.Event()
+        self.open.set()
+
+    @contextmanager
+    def held(self):
+        """The next batch takes its photos, sets `working`, and does not finish within this block."""
+        self.open.clear()
+        self.working.clear()
+        self.batches.clear()
+        try:
+            yield
+        finally:
+            self.open.set()
+
+    def fields(self, photo, method, prompt, detail):
+        number = _number(photo)
+        text = f"Photo {number} by {method}" + (f" asked {prompt}" if prompt else "") + " in detail" * detail
+        usual = {
+            "text": "<img src=x onerror=alert(1)>" if number == MARKUP else text,
+            "visibility": None if method == "plain" else 0.12345,
+            "confidence": 0.0 if number == BLANK else 0.678,
+            "blank": number == BLANK,
+        }
+        return usual | self.changes(number, prompt)
+
+    def drawn(self, images, batch_size):
+        remaining = iter(images)
+        while batch := list(islice(remaining, batch_size)):
+            self.batches.append(numbers := [_number(image) for image in batch])
+            self.working.set()
+            self._finish(numbers)
+            yield from batch
+
+    def ask(self, image, prompts, *, method="matched", on_text=None):
+        self.asked.append((number := _number(image), list(prompts)))
+        if on_text:  # The rest of the answer is held back, as a batch is.
+            for piece in ("Pho", f"to {number} by"):
+                on_text(piece)
+            self._finish([number])
+        return super().ask(image, prompts, method=method)
+
+    def _finish(self, numbers):
+        assert self.open.wait(60)
+        if CRASH in numbers:
+            raise RuntimeError("secret detail")
+
+
+def _number(image):
+    return load_image(image).getpixel((0, 0))[0]
 
 
 def runner(folder, monkeypatch, capsys):

@@ -16,8 +16,9 @@ import pytest
 import typer.main
 from clips import BLUE, PASSWORD, camera, scene, write_clip
 from conftest import draw_scene, run_in_process
+from fake_model import Lookout
 from PIL import Image
-from watchers import Lookout, read_rows, receiver
+from watchers import read_rows, receiver
 
 import raincap
 from raincap.cli import app

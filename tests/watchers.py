@@ -1,47 +1,20 @@
-"""For the tests of `raincap watch`: a model that sees facts in colours, a running service, and a webhook's receiver."""
+"""For the tests of `raincap watch`: a running service, and a webhook's receiver."""
 
 import json
 import os
 import subprocess
 import sys
 import threading
-import time
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from clips import ColourNamer, jpeg
+from clips import jpeg
+from fake_model import Lookout
 
 from raincap.cameras.config import gather
 from raincap.cameras.delivery import Delivery
 from raincap.cameras.loop import Watcher
-from raincap.facts import TAGS
-
-
-class Lookout(ColourNamer):
-    """Blue is a flood and red is a person. "Is it green?" and the like are answered truly."""
-
-    def caption(self, photo, **options):
-        caption = super().caption(photo, **options)
-        seen = {"blue": "flood", "red": "person"}.get(caption.text)
-        return replace(caption, weather="rain", tags={tag: 0.9 if tag in (seen, "rain") else 0.02 for tag in TAGS})
-
-    def ask(self, photo, prompts, *, method):
-        def answer(question):
-            text, probability = ("Yes.", 0.8) if caption.text in question else ("No.", 0.1)
-            return replace(caption, text=text, scene=text, probability=probability)
-
-        caption = super().ask(photo, prompts, method=method)[0]
-        return [caption, *map(answer, prompts[1:])]
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
-    return found
 
 
 def upload(folder, name, colour, second=None):
@@ -92,7 +65,7 @@ def watching(*sources, model=None, config=None, **flags):
 @contextmanager
 def process(*arguments):
     """The real command in a process of its own, with `Lookout` for its model."""
-    program = "import raincap.cli, watchers; raincap.load = lambda *_, **__: watchers.Lookout(); raincap.cli.main()"
+    program = "import raincap.cli, fake_model; raincap.load = fake_model.Lookout().load; raincap.cli.main()"
     command = [sys.executable, "-c", program, "watch", *map(str, arguments)]
     with subprocess.Popen(command, cwd=Path(__file__).parent, stderr=subprocess.PIPE, text=True) as running:
         try:

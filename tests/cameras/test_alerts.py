@@ -11,8 +11,10 @@ from urllib.parse import parse_qs, quote, urlsplit
 import numpy as np
 import pytest
 from clips import BLUE, GREEN, PASSWORD, RED, camera, scene
+from conftest import until
+from fake_model import Lookout
 from PIL import Image
-from watchers import Lookout, captions, read_rows, receiver, until, upload, watching
+from watchers import captions, read_rows, receiver, upload, watching
 
 from raincap.cameras import camera as camera_rows
 from raincap.cameras.delivery import webhook

@@ -13,7 +13,8 @@ import pytest
 import yaml
 from clips import BLUE
 from conftest import run_in_process
-from watchers import Lookout, read_rows, upload
+from fake_model import Lookout
+from watchers import read_rows, upload
 
 import raincap
 from raincap.cameras.config import gather, slug

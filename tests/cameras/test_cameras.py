@@ -18,9 +18,10 @@ from urllib.parse import quote
 import numpy as np
 import pytest
 from clips import BLUE, GREEN, PASSWORD, RED, YELLOW, camera, jpeg, scene, write_clip
-from conftest import run_in_process
+from conftest import run_in_process, until
+from fake_model import Lookout
 from PIL import Image
-from watchers import Lookout, captions, process, read_rows, receiver, until, upload, watching
+from watchers import captions, process, read_rows, receiver, upload, watching
 
 import raincap
 from raincap.cameras import feeds

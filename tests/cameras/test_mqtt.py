@@ -11,8 +11,10 @@ from dataclasses import replace
 
 import pytest
 from clips import BLUE, GREEN, RED, self_signed
+from conftest import until
+from fake_model import Lookout
 from paho.mqtt.client import CallbackAPIVersion, Client
-from watchers import Lookout, process, until, upload, watching
+from watchers import process, upload, watching
 
 from raincap.cameras.sources import folders
 from raincap.facts import TAGS

@@ -19,10 +19,11 @@ from urllib.parse import quote
 import av
 import numpy as np
 import pytest
-from clips import BLUE, GREEN, PASSWORD, RED, YELLOW, ColourNamer, camera, jpeg, scene, self_signed, write_clip
-from conftest import run_in_process
+from clips import BLUE, GREEN, PASSWORD, RED, YELLOW, camera, jpeg, scene, self_signed, write_clip
+from conftest import run_in_process, until
+from fake_model import ColourNamer
 from PIL import Image
-from watchers import captions, read_rows, receiver, until, watching
+from watchers import captions, read_rows, receiver, watching
 
 import raincap
 from raincap.cameras import feeds

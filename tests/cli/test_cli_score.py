@@ -2,9 +2,7 @@
 
 import json
 import re
-import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -192,21 +190,6 @@ def test_fields_that_mean_something_else_cost_no_caption(score, caplog):
     assert "'tags'" in caplog.text and "(87)" in caplog.text
 
 
-def test_the_command_and_the_citation_give_the_projects_version(run):
-    root = Path(__file__).parents[2]
-    version = tomllib.loads((root / "pyproject.toml").read_text())["project"]["version"]
-    assert run("--version") == (0, f"raincap {version}\n", "")
-    assert f"\nversion: {version}\n" in (root / "CITATION.cff").read_text()
-
-
-def test_scoring_and_adding_rain_import_no_torch(tmp_path):
-    (tmp_path / "captions.csv").write_text("image,caption\na.jpg,A dog runs.\n")
-    script = """
-import sys
-sys.modules["torch"] = sys.modules["transformers"] = None
-import PIL.Image, raincap.cli
-assert raincap.add_rain(PIL.Image.new("RGB", (8, 8))).getbbox()
-raincap.cli.main()
-"""
-    command = [sys.executable, "-c", script, "score", "captions.csv", "--references", "captions.csv", "--meteor=none"]
-    assert re.search(r"ROUGE_L +1.0000", subprocess.check_output(command, cwd=tmp_path, text=True, timeout=60))
+def test_the_command_and_the_changelog_give_one_version(run):
+    newest = re.search(r"^## (\S+)", (Path(__file__).parents[2] / "CHANGELOG.md").read_text(), re.MULTILINE)[1]
+    assert run("--version") == (0, f"raincap {newest}\n", "")

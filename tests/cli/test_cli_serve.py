@@ -46,18 +46,12 @@ def test_the_server_answers_as_the_commands_do_and_stops_cleanly(tiny_model, tmp
 
 
 def test_the_photo_that_warms_the_model_reaches_its_networks():
-    from serving import FakeCaptioner, serving
+    from serving import serving
 
-    from raincap.media.images import load_image
     from raincap.model.pixels import is_blank
 
-    class Watched(FakeCaptioner):
-        def stream(self, images, **options):
-            self.photos = list(images)
-            return super().stream(self.photos, **options)
-
-    with serving(Watched()) as server:
-        assert [is_blank(load_image(photo)) for photo in server.captioner.photos] == [False]
+    with serving() as server:
+        assert [is_blank(photo) for photo in server.captioner.photos] == [False]
 
 
 def test_the_engine_is_chosen_for_the_captioner_and_the_restorer(monkeypatch):

@@ -5,8 +5,6 @@ import io
 import json
 import random
 import re
-import shutil
-import subprocess
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
@@ -14,21 +12,15 @@ from xml.etree import ElementTree
 import pytest
 from fake_model import listing
 from PIL import Image
+from writing import ODD, exiftool, needs_exiftool
 
 from raincap.media.descriptions import ALT_TEXT, set_alt_text
 from raincap.media.metadata import Metadata
 from raincap.media.xmp import Xmp
 
-ODD = 'A "café" <b>&amp; ]]> </p><script>x</script> 雨 ☔.'
 BLANK = {"text": "Nothing can be made out in this image.", "confidence": 0.0, "blank": True}
 CAR = {"name": "car", "score": 0.97, "box": [0.25, 0.5, 0.75, 1.0]}
 RDF, IPTC = "http://www.w3.org/1999/02/22-rdf-syntax-ns#", "http://iptc.org/std/Iptc4xmpCore/1.0/xmlns/"
-
-needs_exiftool = pytest.mark.skipif(not shutil.which("exiftool"), reason="needs exiftool")
-
-
-def exiftool(*arguments):
-    return subprocess.run(["exiftool", *arguments], capture_output=True, check=True, encoding="utf-8").stdout
 
 
 def tags(*files):

@@ -27,9 +27,10 @@ def start(command, setup):
     script = f"""
 import resource, sys
 sys.path.insert(0, {str(Path(__file__).parents[1])!r})
-from clips import scene, write_clip
-from fake_model import FakeModel, main, raincap
-model = FakeModel()
+from clips import scene
+from clips import write_clip
+from fake_model import FakeCaptioner, main, raincap
+model = FakeCaptioner()
 raincap.load = model.load
 {setup}
 main()

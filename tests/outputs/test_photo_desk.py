@@ -10,7 +10,7 @@ import pytest
 from fake_model import listing
 from media.test_images import PHOTO, STORED, encode
 from PIL import Image, ImageCms
-from test_alt_text import ODD, exiftool, needs_exiftool
+from writing import ODD, exiftool, needs_exiftool
 
 from raincap.media.images import load_image
 from raincap.media.location import is_safe_property, is_safe_tag

@@ -27,9 +27,10 @@ import safetensors.numpy
 import torch
 from clips import BLUE, GREEN
 from conftest import COLOURS, run_in_process
+from fake_model import Lookout
 from huggingface_hub import constants
 from PIL import Image
-from watchers import Lookout, read_rows, receiver, upload
+from watchers import read_rows, receiver, upload
 
 import raincap
 from raincap.datasets.captions import read_captions

@@ -11,11 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import numpy as np
 import pytest
-from conftest import draw_scene
+from conftest import draw_scene, until
+from fake_model import CRASH, NumberReader
 from fastapi import APIRouter
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
-from serving import CRASH, STORM, WITHHELD, FakeCaptioner, photo, serving, until
+from serving import STORM, WITHHELD, photo, serving
 
 from raincap.errors import UsageError
 from raincap.model.result import Caption
@@ -75,14 +76,14 @@ def test_a_photo_comes_as_the_body_or_in_a_form(server, http, caption):
 
 
 def test_the_answer_has_the_weather_the_tags_the_probability_and_any_doubt(caption):
-    with serving(FakeCaptioner(lambda *_: STORM | {"probability": 0.06789, "confidence": 0.2})) as server:
+    with serving(NumberReader(lambda *_: STORM | {"probability": 0.06789, "confidence": 0.2})) as server:
         answer = caption(server, 7).json()
     assert [answer[name] for name in ("caption", "scene", "weather", "tags")] == list(STORM.values())
     assert answer["probability"] == 0.068 and "may be wrong" in answer["doubt"]
 
 
 def test_the_answer_has_every_field_of_a_result(caption):
-    with serving(FakeCaptioner(lambda *_: WITHHELD | {"count": 2})) as server:
+    with serving(NumberReader(lambda *_: WITHHELD | {"count": 2})) as server:
         answer = caption(server, 7).json()
     assert set(answer) == {*row_of(Caption("", "")), "doubt"}
     assert [answer[name] for name in ("caption", "guess", "objects", "visibility", "count")] == [*WITHHELD.values(), 2]

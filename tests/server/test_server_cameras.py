@@ -13,8 +13,9 @@ import numpy as np
 import openai
 import pydantic
 import pytest
+from fake_model import BLANK, NumberReader
 from PIL import Image, ImageDraw
-from serving import BLANK, PERSON, STORM, WITHHELD, FakeCaptioner, client_of, image, photo, serving, text, user
+from serving import PERSON, STORM, WITHHELD, client_of, image, photo, serving, text, user
 
 from raincap.errors import UsageError
 from raincap.model.prompts import tag_asked_for
@@ -67,7 +68,7 @@ EVENT = [frame(WALKER, 90) if place == 5 else frame(EMPTY, seed=place) for place
 
 @pytest.fixture(scope="module")
 def server():
-    with serving(FakeCaptioner(says)) as server:
+    with serving(NumberReader(says)) as server:
         yield server
 
 
@@ -134,7 +135,7 @@ def test_a_damaged_or_blank_frame_costs_only_itself(chat):
 
 
 def test_out_of_time_it_answers_from_the_best_frame():
-    with serving(FakeCaptioner(says), frames_seconds=0) as server, client_of(server) as client:
+    with serving(NumberReader(says), frames_seconds=0) as server, client_of(server) as client:
         answer = client.chat.completions.create(model="raincap", messages=[user(*map(image, EVENT))])
     assert said(answer) == "A man walks up a wet driveway in the rain." and len(server.captioner.asked) == 1
 
@@ -300,7 +301,7 @@ def test_any_schema_is_refused_or_kept_to():
             form = Form(schema)
         except UsageError:
             continue
-        results = FakeCaptioner(says).ask(EVENT[5], form.prompts, method="matched")
+        results = NumberReader(says).ask(EVENT[5], form.prompts, method="matched")
         with suppress(Unanswerable):
             jsonschema.validate(form.fill(dict(zip(form.prompts, results, strict=True))), schema)
             filled += 1
@@ -403,7 +404,7 @@ def test_a_question_with_no_answer_gives_no_value(probability):
 
 def test_a_guess_is_in_no_answer_s_text():
     wanted = shaped(**{name: {"type": "string"} for name in ("title", "description", "scene")})
-    with serving(FakeCaptioner(lambda *_: WITHHELD)) as server, client_of(server) as client:
+    with serving(NumberReader(lambda *_: WITHHELD)) as server, client_of(server) as client:
         for frames, options in product((EVENT[:1], EVENT), ({}, {"response_format": wanted})):
             answer = client.chat.completions.create(model="raincap", messages=[user(*map(image, frames))], **options)
             assert "car and a person" in said(answer) and "horse" not in said(answer).lower()

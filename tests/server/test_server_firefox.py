@@ -7,7 +7,9 @@ import subprocess
 
 import psutil
 import pytest
-from serving import STORM, FakeCaptioner, photo, serving, until
+from conftest import until
+from fake_model import NumberReader
+from serving import STORM, photo, serving
 
 FIREFOX = shutil.which("firefox-esr")
 pytestmark = pytest.mark.skipif(FIREFOX is None, reason="needs firefox-esr on the PATH")
@@ -64,7 +66,7 @@ def test_firefox_captions_asks_copies_adds_rain_and_explains_a_bad_file(page, tm
     files = {tmp_path / "storm.png": photo(7), tmp_path / "cut.png": photo(1, size=(500, 500))[:200]}
     for path, content in files.items():
         path.write_bytes(content)
-    with serving(FakeCaptioner(lambda _, prompt: {"text": "No.", "probability": 0.07} if prompt else STORM)) as server:
+    with serving(NumberReader(lambda _, prompt: {"text": "No.", "probability": 0.07} if prompt else STORM)) as server:
         page.call("Navigate", url=server.url)
         page.on("#files", "ElementSendKeys", text="\n".join(map(str, files)))
         page.shows("#summary", "1 of 2 captioned, 1 with an error")

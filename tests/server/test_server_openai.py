@@ -8,7 +8,9 @@ from itertools import islice
 import httpx
 import openai
 import pytest
-from serving import CRASH, client_of, image, photo, serving, text, until, user
+from conftest import until
+from fake_model import CRASH
+from serving import client_of, image, photo, serving, text, user
 
 TOOL = {"type": "function", "function": {"name": "open_gate"}}
 

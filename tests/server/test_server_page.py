@@ -11,9 +11,11 @@ from pathlib import Path
 import httpx
 import pytest
 from axe_playwright_python.sync_playwright import Axe
+from conftest import until
+from fake_model import BLANK, CRASH, MARKUP, NumberReader
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
-from serving import BLANK, CRASH, MARKUP, STORM, WITHHELD, FakeCaptioner, photo, serving, until
+from serving import STORM, WITHHELD, photo, serving
 from writing import open_writer
 
 from raincap.errors import ImageError
@@ -41,7 +43,7 @@ def says(number, prompt):
 
 @pytest.fixture(scope="module")
 def server():
-    with serving(FakeCaptioner(says), max_body=1_000_000, allowed_hosts=(ELSEWHERE,)) as server:
+    with serving(NumberReader(says), max_body=1_000_000, allowed_hosts=(ELSEWHERE,)) as server:
         yield server
 
 

@@ -5,8 +5,9 @@ from itertools import islice
 import openai
 import pydantic
 import pytest
+from fake_model import BLANK, CRASH, NumberReader
 from openai.types.responses import Response, ResponseStreamEvent
-from serving import BLANK, CRASH, STORM, FakeCaptioner, client_of, data_uri, photo, serving
+from serving import STORM, client_of, data_uri, photo, serving
 
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 
@@ -20,7 +21,7 @@ def server():
     def says(number, prompt):
         return {"probability": 0.9} if prompt and prompt.startswith("Is ") else STORM if number == 9 else {}
 
-    with serving(FakeCaptioner(says), api_key="sesame") as server:
+    with serving(NumberReader(says), api_key="sesame") as server:
         yield server
 
 

@@ -10,8 +10,9 @@ import av
 import numpy as np
 import pytest
 import typer
-from clips import BLUE, GREEN, RED, ColourNamer, camera, jpeg, scene, write_clip
+from clips import BLUE, GREEN, RED, camera, jpeg, scene, timeline, write_clip
 from conftest import run_in_process
+from fake_model import ColourNamer
 from PIL import Image
 
 import raincap
@@ -30,11 +31,6 @@ TIMELINE = [(0, 2, "red"), (2, 3, "green"), (3, 4.5, "blue")]
 @pytest.fixture(scope="module")
 def clip(tmp_path_factory):
     return write_clip(tmp_path_factory.mktemp("clip") / "clip.mp4", THREE_SHOTS, options={"movflags": "faststart"})
-
-
-def timeline(path, captioner=None, **options):
-    captions = caption_video(captioner or ColourNamer(), path, **options)
-    return [(round(each.start, 2), round(each.end, 2), each.text) for each in captions]
 
 
 def command(videos, captioner=None, **changes):

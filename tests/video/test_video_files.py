@@ -7,8 +7,8 @@ from urllib.parse import quote
 import av
 import numpy as np
 import pytest
-from clips import BLUE, GREEN, PASSWORD, RED, YELLOW, ColourNamer, camera, scene, write_clip
-from test_video import timeline
+from clips import BLUE, GREEN, PASSWORD, RED, YELLOW, camera, scene, timeline, write_clip
+from fake_model import ColourNamer
 
 from raincap.video import VideoError, watch
 from raincap.video.recordings import VideoFile
