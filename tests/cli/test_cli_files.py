@@ -32,15 +32,16 @@ def test_options_reach_the_model(run, model):
 
 def test_videos_go_to_the_video_command(run, model, monkeypatch):
     calls = []
-    monkeypatch.setattr("raincap.cli.video.caption_videos", lambda videos, **rest: calls.append((videos, rest)))
+    monkeypatch.setattr("raincap.cli.video.caption_videos", lambda *given, **rest: calls.append((*given, rest)))
     Path("in/clip.mp4").write_bytes(b"")
     assert run("caption in/clip.mp4 --every 2 --no-combine --format srt --speed fast --output - --detail")[0] == 0
-    [(videos, options)] = calls
+    [(videos, asked, options)] = calls
     assert (videos, options.pop("load")(), model.speed) == ([Path("in/clip.mp4")], model, "fast")
     assert options.pop("settings")["speed"] == "fast"
-    assert (list(options.pop("zones")), list(options.pop("ignore"))) == ([], [])
-    asked = {"format": "srt", "every": 2, "combine": False, "detail": True, "sensitivity": 0.5, "resume": False}
-    assert options == asked | {"output": None, "overwrite": False, "method": "matched", "prompt": None}
+    assert (list(asked.zones), list(asked.ignore)) == ([], [])
+    assert (asked.every, asked.combine, asked.sensitivity) == (2, False, 0.5)
+    assert (asked.method, asked.prompt, asked.detail) == ("matched", None, True)
+    assert options == {"format": "srt", "output": None, "overwrite": False, "resume": False}
     status, out, _ = run("caption in")
     assert (status, len(out.splitlines()), len(calls)) == (0, 3, 1)
 
