@@ -6,15 +6,21 @@ import subprocess
 import sys
 import threading
 from contextlib import closing, contextmanager
+from datetime import datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import numpy as np
 from clips import jpeg
+from conftest import COLOURS
 from fake_model import Lookout
 
+from raincap.cameras.camera import Report
 from raincap.cameras.config import gather
 from raincap.cameras.delivery import Delivery
 from raincap.cameras.loop import Watcher
+from raincap.cameras.sources.samples import Sample
+from raincap.cameras.visits import Visit
 
 
 def upload(folder, name, colour, second=None):
@@ -24,6 +30,16 @@ def upload(folder, name, colour, second=None):
     if second is not None:
         os.utime(folder / ".part", (second, second))
     (folder / ".part").replace(folder / name)
+
+
+def report(second, camera="gate", *, visit=None, zone=None, began=None, ended=False, colour="red", upload=False, **row):
+    """One of the loop's reports, made up. `visit` is its kind, and `row` has more fields of the row."""
+    time, began = (datetime.fromtimestamp(each).astimezone() for each in (second, began or second))
+    frame, stamp = np.full((360, 640, 3), COLOURS[colour], np.uint8), time.isoformat()
+    sample = None if "event" in row else Sample("", [frame], time, upload=upload)
+    times = began.isoformat(), stamp if ended else None
+    seen = visit and Visit(f"{camera} {began}", visit, visit, zone, [0, 0, 1, 1], *times)
+    return Report({"time": stamp, "camera": camera, **row}, True, {}, None, sample, visit=seen)
 
 
 def read_rows(path):

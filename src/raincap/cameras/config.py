@@ -91,6 +91,8 @@ class Settings(CameraOptions):
     cameras: dict[str, CameraSettings] = Field(default_factory=dict)
     output: Path | None = None
     save: Path | None = None
+    history: Path | None = None
+    history_days: float = Field(30, gt=0, le=36_500)
     format: Literal["jsonl", "text"] = "jsonl"
     webhook: Annotated[str | None, _receiver("webhook", "http", "https")] = Field(None, repr=False)
     mqtt: Annotated[str | None, _receiver("mqtt", "mqtt", "mqtts")] = Field(None, repr=False)
@@ -159,7 +161,7 @@ def _read(config: Path) -> dict[str, Any]:
     def place(path: str) -> str:
         return str(config.parent / Path(path).expanduser())
 
-    file |= {key: place(file[key]) for key in ("output", "save") if key in file}
+    file |= {key: place(file[key]) for key in ("output", "save", "history") if key in file}
     if "model" in file and Path(place(file["model"])).is_dir():
         file["model"] = place(file["model"])
     for name, table in file.get("cameras", {}).items():

@@ -15,20 +15,22 @@ Host = Annotated[
 ApiKey = Annotated[
     str | None, typer.Option(metavar="KEY", envvar="RAINCAP_API_KEY", help="Require this as a bearer token.")
 ]
+AllowHost = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="Answer to this name too, behind a proxy. Repeatable.")
+]
+Port = Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 picks a free port.")]
 NoApiKey = Annotated[bool, typer.Option("--no-api-key", help="Let in anyone who can reach --host.")]
 
 
 def serve(
-    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 picks a free port.")] = 8000,
+    port: Port = 8000,
     host: Host = "127.0.0.1",
     api_key: ApiKey = None,
     no_api_key: NoApiKey = False,
     cors: Annotated[
         list[str] | None, typer.Option(metavar="ORIGIN", help="Let this site's pages call the server. Repeatable.")
     ] = None,
-    allow_host: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Answer to this name too, behind a proxy. Repeatable.")
-    ] = None,
+    allow_host: AllowHost = None,
     queue: Annotated[int, typer.Option(min=1, metavar="N", help="Requests held at once; more get 503.")] = 64,
     max_body: Annotated[int, typer.Option(min=1, metavar="MB", help="Larger requests get 413.")] = 32,
     batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Most photos captioned together.")] = 16,

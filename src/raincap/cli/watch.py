@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import fields
 from enum import StrEnum
 from pathlib import Path
@@ -16,6 +16,9 @@ import typer
 
 import raincap
 from raincap.cli import common
+from raincap.cli.serve import AllowHost, ApiKey, Host, NoApiKey, Port
+from raincap.errors import UsageError, import_extra
+from raincap.server.options import Guards
 
 
 class LiveFormat(StrEnum):
@@ -90,6 +93,12 @@ def watch(
     mqtt: Annotated[
         str | None, _alerts(metavar="URL", envvar="RAINCAP_MQTT", help="Publish to this broker, for Home Assistant.")
     ] = None,
+    serve: Annotated[bool, typer.Option("--serve", help="Serve a page with the cameras and a timeline.")] = False,
+    port: Port = 8000,
+    host: Host = "127.0.0.1",
+    api_key: ApiKey = None,
+    no_api_key: NoApiKey = False,
+    allow_host: AllowHost = None,
     model: common.Model = "default",
     method: common.MethodOption = common.Method.MATCHED,
     speed: common.SpeedOption = common.DEFAULT_SPEED,
@@ -109,11 +118,19 @@ def watch(
     settings = gather(sources or _sources_in(os.environ.get("RAINCAP_SOURCE", "")), flags, config)
     if events is None:  # A script that reads one camera from a pipe may count on a caption in every row.
         events = bool(len(settings.cameras) > 1 or config or output)
+    if serve:
+        guards = Guards(host, api_key, no_api_key, allowed_hosts=tuple(allow_host or ()), queue=8, max_body=8_000_000)
+        for module in ("fastapi", "prometheus_client", "tomlkit", "uvicorn"):
+            import_extra(module, "serve", "The page")
+        from raincap.server.live import serving_page
+    elif _given(context).keys() & {"port", "host", "no_api_key", "allow_host"}:
+        raise UsageError("--port, --host, --no-api-key and --allow-host are for the page. Add --serve")
     try:
         with (
             _on_terminate(lambda: sys.exit(0)),
             closing(Delivery(settings, _show, events=events)) as delivery,
             closing(Watcher(settings.cameras, delivery.recall)) as watcher,
+            serving_page(watcher, settings, config, guards, port) if serve else nullcontext() as history,
         ):
             captioner = raincap.load(
                 settings.model, device=settings.device, speed=settings.speed, engine=settings.engine
@@ -121,6 +138,8 @@ def watch(
             with _on_terminate(watcher.stop):
                 for report in watcher.reports(captioner, count):
                     delivery.publish(report)
+                    if history:
+                        history.add(report)
     except KeyboardInterrupt:
         raise typer.Exit(common.INTERRUPTED) from None
     if watcher.failures:

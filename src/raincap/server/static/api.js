@@ -37,6 +37,12 @@ export function checkKey() {
   return within(PATIENCE.health, (signal) => send("v1/models", { signal }));
 }
 
+/** GET, or POST a Blob as it is and anything else as JSON. */
+export function call(route, content) {
+  const body = content instanceof Blob ? content : new Blob([JSON.stringify(content)], { type: "application/json" });
+  return within(PATIENCE.health, (signal) => send(route, content ? { method: "POST", body, signal } : { signal }));
+}
+
 /** POST a photo, and return the answer as an object or, for an image, as a Blob. */
 export async function upload(route, photo, { signal: cancelled, onBusy }) {
   const untilAdmitted = async (signal) => {
@@ -92,7 +98,7 @@ async function send(route, options) {
   } catch {
     options.signal.throwIfAborted();
     if (options.body) await firstBytes(options.body); // A lost file fails just as a lost server does.
-    throw new Problem("The server cannot be reached. Is raincap serve still running?", "retry");
+    throw new Problem("The server cannot be reached. Is raincap still running?", "retry");
   }
   if (response.ok && content.type.startsWith("image/")) return content;
   const answer = await content.text().then(JSON.parse).catch(() => null); // A proxy may answer with a page.

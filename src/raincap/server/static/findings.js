@@ -24,7 +24,7 @@ export function showFindings(parts, result) {
   parts.visibility.textContent = visibility === null ? "cannot be told" : `${percent(visibility)} (100% is clear air)`;
 }
 
-function boxOf({ name, box: [left, top, right, bottom] }) {
+export function boxOf({ name, box: [left, top, right, bottom] }) {
   const box = make("div", "", "box");
   box.style.inset = [top, 1 - right, 1 - bottom, left].map((share) => `${100 * share}%`).join(" ");
   box.append(make("span", name));

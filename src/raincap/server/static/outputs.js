@@ -39,7 +39,7 @@ export async function copy(text, button) {
 /** Over plain HTTP, as from a phone, browsers have no other. */
 function copyTheOldWay(text) {
   const holder = make("pre", text, "unseen");
-  document.body.append(holder);
+  (document.querySelector("dialog[open]") ?? document.body).append(holder); // What is behind a dialog cannot be selected.
   getSelection().selectAllChildren(holder);
   const copied = document.execCommand("copy");
   holder.remove();

@@ -4,9 +4,9 @@ import { Problem, checkKey, health, useKey } from "./api.js";
 import { Card } from "./card.js";
 import { droppedPhotos } from "./dropped.js";
 import { announce, copy, download, notify, whenPressed } from "./outputs.js";
+import { byId } from "./parts.js";
 import { asCsv, asJsonLines, asText } from "./table.js";
 
-const byId = (id) => document.getElementById(id);
 const named = (files) => [...files].map((file) => ({ file, name: file.name }));
 let cards = []; // in the page's order
 

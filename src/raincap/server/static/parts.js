@@ -1,5 +1,7 @@
 // What the pieces of the page are built with. The server's words only ever go in as text.
 
+export const byId = (id) => document.getElementById(id);
+
 /** A copy of a template, and its elements by their data-part. */
 export function fromTemplate(id) {
   const element = document.getElementById(id).content.firstElementChild.cloneNode(true);

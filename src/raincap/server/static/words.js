@@ -45,3 +45,18 @@ export function objectInWords({ name, score, box: [left, , right] }) {
   const place = ["on the left", "in the middle", "on the right"][Math.min(Math.floor(1.5 * (left + right)), 2)];
   return `${name} ${place} (${percent(score)})`;
 }
+
+// These take seconds since 1970, and spell them as the digest does.
+const spelled = (seconds, options) => new Date(1000 * seconds).toLocaleString("en-GB", options);
+export const clock = (seconds, timeStyle = "short") => spelled(seconds, { timeStyle });
+
+export function day(seconds) {
+  const dateOf = (daysAgo) => new Date(new Date().setDate(new Date().getDate() - daysAgo)).toDateString();
+  const near = { [dateOf(0)]: "Today", [dateOf(1)]: "Yesterday" }[new Date(1000 * seconds).toDateString()];
+  return near ?? spelled(seconds, { weekday: "long", day: "numeric", month: "long" });
+}
+
+export function moment(seconds, timeStyle) {
+  const date = day(seconds) === "Today" ? "" : ` on ${spelled(seconds, { day: "numeric", month: "long" })}`;
+  return clock(seconds, timeStyle) + date;
+}
