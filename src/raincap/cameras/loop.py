@@ -11,9 +11,9 @@ from typing import Any
 
 from raincap.cameras.camera import Camera, Report, View
 from raincap.cameras.config import CameraSettings, validated
-from raincap.cameras.feeds import FairQueue, Feed
+from raincap.cameras.feeds import SECOND_CHANCE, FairQueue, Feed
 from raincap.cameras.sources import check_source, kind_of
-from raincap.cameras.sources.samples import Event, Mark, Sample
+from raincap.cameras.sources.samples import Event, LoginRefused, Mark, Sample
 from raincap.captioner import Captioner
 from raincap.errors import ImageError, RaincapError, UsageError
 from raincap.model.result import Caption
@@ -36,8 +36,11 @@ class Watcher:
             self._cameras[name] = Camera(name, settings, state)
             self._feeds[name] = Feed(name, settings, self._queue, marks)
 
-    def reports(self, captioner: Captioner, count: int | None = None) -> Iterator[Report]:
-        """Go on until `stop`, or for `count` captions. If every camera is given up, raise the last one's error."""
+    def reports(self, captioner: Captioner, count: int | None = None, *, wait: bool = True) -> Iterator[Report]:
+        """Go on until `stop`, or for `count` captions. If every camera is given up, raise the last one's error.
+
+        A refused login is waited out instead, unless nothing has come yet and there is a `count` or no `wait`.
+        """
         for feed in self._feeds.values():
             feed.start()
         captions = 0
@@ -52,7 +55,7 @@ class Watcher:
                         self.failures.pop(name, None)
                     yield self._cameras[name].note(event)
                 case name, Exception() as error:
-                    yield from self._give_up(self._cameras[name], error)
+                    yield from self._give_up(self._cameras[name], error, wait=captions > 0 or (wait and count is None))
 
     def view(self, camera: str) -> View | None:
         """The latest frame, changed or not. None until there is one. Any thread may ask."""
@@ -88,15 +91,21 @@ class Watcher:
         finally:
             self._feeds[camera.name].served(camera.due)
 
-    def _give_up(self, camera: Camera, error: Exception) -> Iterator[Report]:
+    def _give_up(self, camera: Camera, error: Exception, *, wait: bool) -> Iterator[Report]:
         source = self._feeds[camera.name].source.name
         # Another library's error may quote the URL.
         cause = str(error).removeprefix(f"{source}: ") if isinstance(error, RaincapError) else type(error).__name__
         self.failures[camera.name] = error
         yield camera.note(Event("offline", source, {"cause": cause}), lasting=True)
-        if len(self.failures) == len(self._cameras):
+        waiting = [
+            name
+            for name, failure in self.failures.items()
+            if isinstance(failure, LoginRefused) and self._cameras[name].settings.retries is None
+        ]
+        if len(self.failures) == len(self._cameras) and not (wait and waiting):
             raise error
-        _log.warning("%s: %s; going on with the other cameras", source, cause)
+        later = f"trying again in {SECOND_CHANCE / 60:g} minutes" if camera.settings.retries is None else "giving it up"
+        _log.warning("%s: %s; %s", source, cause, later)
 
 
 @dataclass(frozen=True)
@@ -129,6 +138,6 @@ def watch(
     check_source(address)
     settings = validated(CameraSettings, {"insecure": not verify, **options, "source": address})
     with closing(Watcher({kind_of(address).name_of(address): settings})) as watcher:
-        for report in watcher.reports(captioner):
+        for report in watcher.reports(captioner, wait=False):
             if report.news and report.sample and report.caption:
                 yield LiveCaption(report.sample.time, report.sample.source, report.caption, report.sample.start)

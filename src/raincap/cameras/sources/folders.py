@@ -11,7 +11,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from raincap.cameras.sources.samples import Event, Listener, Mark, Marks, Sample, Source, SourceOptions, burst_of
+from raincap.cameras.sources.samples import Event, Listener, Mark, Marks, Sample, Source, SourceOptions, picture_of
 from raincap.errors import ImageError
 from raincap.media import file_types
 from raincap.media.images import load_image
@@ -139,7 +139,7 @@ class Folder(Source):
         try:
             status = Status.of(path.stat())
             if not file_types.is_video(path):
-                yield from self._whole(name, status, burst_of(path))
+                yield from self._whole(name, status, [picture_of(path)])
             elif status != self._listed[name]:  # It has grown while it waited.
                 return
             elif self._options.newest_only or self._old.get(name) == status:

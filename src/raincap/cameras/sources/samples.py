@@ -12,7 +12,7 @@ from PIL import Image
 
 from raincap.errors import UsageError
 from raincap.media.images import ImageSource, load_image
-from raincap.video.frames import Picture, working_size
+from raincap.video.frames import Picture, VideoError, working_size
 from raincap.video.selection import VideoOptions
 
 
@@ -80,6 +80,10 @@ class Event:
 Listener = Callable[[Event], None]
 
 
+class LoginRefused(VideoError):
+    """Cameras lock out those who keep trying, so a service must not exit for this, only to be started again."""
+
+
 class Source(ABC):
     def __init__(self, address: str, options: SourceOptions, listener: Listener) -> None:
         self.name, self._options, self._listener = self.name_of(address), options, listener
@@ -96,7 +100,7 @@ class Source(ABC):
         """Raises VideoError when it gives up, and may then be called again."""
 
 
-def burst_of(photo: ImageSource) -> list[Picture]:
-    """A photo as a burst of one frame."""
+def picture_of(photo: ImageSource) -> Picture:
+    """A photo as a frame."""
     image = load_image(photo, at_least=720)
-    return [np.asarray(image.resize(working_size(*image.size), Image.Resampling.BOX))]
+    return np.asarray(image.resize(working_size(*image.size), Image.Resampling.BOX))

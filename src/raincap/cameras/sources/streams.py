@@ -6,16 +6,17 @@ import math
 import sys
 import time
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from raincap.cameras.sources.certificates import certificate_fault, trusted_file
-from raincap.cameras.sources.samples import Event, Listener, Sample, Source, SourceOptions
+from raincap.cameras.sources.samples import Event, Listener, LoginRefused, Sample, Source, SourceOptions
 from raincap.system.urls import check_url, public_name
-from raincap.video.frames import Decoder, Frame, VideoError, import_av, open_container
+from raincap.video.frames import Decoder, Picture, VideoError, import_av, open_container
 from raincap.video.recordings import BURST_FRAMES, BURST_SECONDS
 
-FIRST_RETRY, LONGEST_RETRY = 0.5, 30.0  # seconds
+FIRST_RETRY, LONGEST_RETRY = 0.5, 20.0  # seconds
+LOGIN_PAUSES = (1.0, 60.0)  # seconds before a login that used to work is tried again; then it is given up
 TIMEOUT = 15.0  # seconds of silence after which the connection counts as lost
 MOST_LAG = 3.0  # seconds by which decoding may fall behind the camera
 QUICK_START = {"analyzeduration": "1000000"}  # microseconds
@@ -26,17 +27,24 @@ _RTSP_ONLY = {
     "rtsp_flags": "prefer_tcp",  # Packets lost over UDP smear the picture.
 }
 _POLL = 0.01  # seconds
-_REFUSALS = ("HTTPUnauthorizedError", "HTTPForbiddenError", "HTTPNotFoundError")
+_CATCHING_UP = 0.8  # seconds in which a second of HLS is played, while more of it waits
+
+Arrival = tuple[float, Callable[[], Picture | None]]  # a frame's second, and what decodes it unless it is damaged
 
 _log = logging.getLogger(__name__)
 
 
 class Disconnected(Exception):
-    """Its cause holds no secret. `refused` says that the same request would fail again."""
+    """Its cause holds no secret. `refused` says that the same request would fail again, as a 404 need not."""
 
     def __init__(self, cause: str, *, refused: bool = False) -> None:
         super().__init__(cause)
         self.refused = refused
+
+
+class BadLogin(Disconnected):
+    def __init__(self, answer: str) -> None:
+        super().__init__(f"{answer}; check the password and the user name", refused=True)
 
 
 class Pace:
@@ -76,27 +84,30 @@ class Stream(Source):
     def samples(self) -> Generator[Sample, None, None]:
         self._av.logging.set_level(None)  # FFmpeg's own messages quote URLs in full.
         failures, has_worked, retries = 0, False, self._options.retries
+        login_pauses: list[float] = []
         while not self.stopped.is_set():
-            self._heard = time.monotonic()
+            self._heard, error = time.monotonic(), Disconnected("the stream ended")
             try:
                 for sample in self._connect():
                     if failures:
                         _log.warning("%s: connected", self.name)
                     if failures or not has_worked:
                         self._listener(Event("online", self.name))
-                    failures, has_worked = 0, True
+                    failures, has_worked, login_pauses = 0, True, list(LOGIN_PAUSES)
                     yield sample
-                cause, refused = "the stream ended", False
-            except Disconnected as error:
-                cause, refused = str(error), error.refused
+            except Disconnected as caught:
+                error = caught
             if self.stopped.is_set():
                 return
-            # A wrong password will stay wrong, and cameras lock out those who keep trying it.
-            if (refused and not has_worked) or (retries is not None and failures >= retries):
-                raise VideoError(f"{self.name}: {cause}")
             pause = min(FIRST_RETRY * 2 ** min(failures, 20), LONGEST_RETRY)
-            _log.warning("%s: %s; trying again in %g s", self.name, cause, pause)
-            self._listener(Event("offline", self.name, {"cause": cause}))
+            if isinstance(error, BadLogin):
+                if not login_pauses:
+                    raise LoginRefused(f"{self.name}: {error}")
+                pause = login_pauses.pop(0)
+            if (error.refused and not has_worked) or (retries is not None and failures >= retries):
+                raise VideoError(f"{self.name}: {error}")
+            _log.warning("%s: %s; trying again in %g s", self.name, error, pause)
+            self._listener(Event("offline", self.name, {"cause": str(error)}))
             self.stopped.wait(pause)
             failures += 1
 
@@ -112,27 +123,35 @@ class Stream(Source):
         return self._decode(device, options, format=format)
 
     def _decode(self, input: Any, options: dict[str, str], **settings: Any) -> Iterator[Sample]:
-        """A sample in each span of `every` seconds, and one of the last frames if they came after it."""
-        recent: deque[tuple[float, Frame]] = deque(maxlen=BURST_FRAMES)
-        every, span, unseen = self._options.every, None, False
         try:
             with open_container(input, options, timeout=TIMEOUT, **settings) as container:
                 live = container.format.name != "hls"  # That comes many seconds at a time, so its own clock counts.
-                for moment, frame in self._frames(container, live=live):
-                    recent.append((moment, frame))
-                    if not (unseen := moment // every == span):
-                        yield self._sample(recent)
-                        span = (time.monotonic() if live else moment) // every
-            if unseen:
-                yield self._sample(recent)
+                for sample in self._sampled(self._frames(container, live=live), live=live):
+                    shown = time.monotonic()
+                    yield sample
+                    if not live:  # All at once, most of a segment's samples would find no one ready for them.
+                        self.stopped.wait(shown + _CATCHING_UP * min(self._options.every, 1) - time.monotonic())
         except self._av.FFmpegError as error:
             raise self._disconnected(error, input) from None
         except VideoError as error:
-            raise Disconnected(str(error).removeprefix(f"{self.name}: "), refused=True) from None
+            raise Disconnected(str(error).removeprefix(f"{self.name}: ")) from None
 
-    def _sample(self, recent: deque[tuple[float, Frame]]) -> Sample:
-        neighbours = (frame for moment, frame in reversed(recent) if 0 <= recent[-1][0] - moment <= BURST_SECONDS)
-        return Sample(self.name, [frame.picture() for frame in neighbours])
+    def _sampled(self, frames: Iterator[Arrival], *, live: bool = True) -> Iterator[Sample]:
+        """A sample in each span of `every` seconds, and one of the last frames if they came after it."""
+        recent: deque[Arrival] = deque(maxlen=BURST_FRAMES)
+        every, span, unseen = self._options.every, None, False
+        for moment, frame in frames:
+            recent.append((moment, frame))
+            if not (unseen := moment // every == span):
+                yield from self._sample(recent)
+                span = (time.monotonic() if live else moment) // every
+        if unseen:
+            yield from self._sample(recent)
+
+    def _sample(self, recent: deque[Arrival]) -> Iterator[Sample]:
+        neighbours = (frame() for moment, frame in reversed(recent) if 0 <= recent[-1][0] - moment <= BURST_SECONDS)
+        if burst := [picture for picture in neighbours if picture is not None]:
+            yield Sample(self.name, burst)
 
     def _disconnected(self, error: Any, input: object) -> Disconnected:
         """Only the strerror of FFmpeg's error is safe: the rest holds the URL."""
@@ -143,18 +162,23 @@ class Stream(Source):
         checked = str(input).startswith("rtsps://") and not self._options.insecure
         if handshake and checked and (fault := certificate_fault(str(input), TIMEOUT)):
             return Disconnected(fault, refused=True)
-        return Disconnected(error.strerror, refused="://" not in self._address or type(error).__name__ in _REFUSALS)
+        if isinstance(error, self._av.error.HTTPUnauthorizedError | self._av.error.HTTPForbiddenError):
+            return BadLogin(error.strerror)
+        return Disconnected(error.strerror, refused="://" not in self._address)
 
-    def _frames(self, container: Any, *, live: bool) -> Iterator[tuple[float, Frame]]:
+    def _frames(self, container: Any, *, live: bool) -> Iterator[Arrival]:
         """Each with the second at which it came, or unless `live` at which it is to be shown."""
         decoder, pace = Decoder(container, self.name), Pace(self.name)
+        for stream in [] if live else container.streams:  # Or else HLS fetches the sound and every other size too.
+            if stream.index != decoder.stream.index:
+                stream.discard = self._av.stream.Discard.all
         for packet in self._packets(container):
             if self.stopped.is_set():
                 return
             ours = packet.stream.index == decoder.stream.index
             for frame in decoder.decode(packet) if ours and not (live and pace.skips(packet, time.monotonic())) else []:
                 self._heard = time.monotonic()
-                yield self._heard if live or frame.raw.time is None else frame.raw.time, frame
+                yield self._heard if live or frame.raw.time is None else frame.raw.time, frame.picture
             if time.monotonic() - self._heard > 2 * TIMEOUT:  # Sound can keep a dead picture connected.
                 raise Disconnected(f"no picture for {2 * TIMEOUT:g} s")
 

@@ -5,30 +5,35 @@ FFmpeg only decodes what is fetched here. Left to itself, it checks the certific
 
 import io
 import logging
+import re
 import ssl
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import cache, partial
 from typing import Any
 
 from raincap.cameras.sources import streams
 from raincap.cameras.sources.certificates import explain, tls_context
-from raincap.cameras.sources.samples import Sample, burst_of
-from raincap.cameras.sources.streams import QUICK_START, Disconnected, Stream
+from raincap.cameras.sources.samples import Sample, picture_of
+from raincap.cameras.sources.streams import QUICK_START, Arrival, BadLogin, Disconnected, Stream
 from raincap.errors import ImageError, import_extra
 from raincap.media.file_types import HEADER_BYTES, identify
-from raincap.system.urls import check_url, login, without_secrets
-from raincap.video.frames import SELF_CONTAINED
+from raincap.system.urls import check_url, login, public_name, without_secrets
+from raincap.video.frames import SELF_CONTAINED, Picture
 
 LARGEST = 100_000_000  # bytes of a snapshot, a playlist or a segment
 
 _NO_NETWORK = {
     "protocol_whitelist": "none",
-    "format_whitelist": f"{SELF_CONTAINED},hls,mpjpeg,aac",
+    "format_whitelist": f"{SELF_CONTAINED},hls,aac",
     "http_persistent": "0",  # These two would have HLS use FFmpeg's own connections.
     "http_multiple": "0",
 }
-_REFUSALS = (401, 403, 404)
+_NEWEST_SEGMENT = {"live_start_index": "-1"}
+_BINARY = re.compile(rb"[\0-\x08\x0e-\x1a]")
+_END_OF_JPEG = re.compile(rb"\xff\xd9")
+_NEXT_PHOTO = re.compile(rb"\n\r?\n(?=\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP)", re.DOTALL)
 
 _log = logging.getLogger(__name__)
 
@@ -50,17 +55,26 @@ class HttpStream(Stream):
                 due = time.monotonic() + self._options.every
                 with session.get(session.url) as body:
                     if not body.is_photo:
-                        yield from self._video(body, session)
+                        yield from self._sampled(self._parts(body)) if body.has_parts else self._video(body, session)
+                        if session.failure:
+                            raise session.failure
                         return
-                    sample = self._snapshot(body)
-                if sample:
-                    yield sample
+                    picture = self._whole(body)
+                if picture is not None:
+                    yield Sample(self.name, [picture])
                 self.stopped.wait(due - time.monotonic())
 
-    def _snapshot(self, body: "Body") -> Sample | None:
+    def _parts(self, body: "Body") -> Iterator[Arrival]:
+        """Of MJPEG, only the frames that are looked at are decoded."""
+        for photo in body.photos():
+            if self.stopped.is_set():
+                return
+            yield time.monotonic(), cache(partial(self._whole, photo))
+
+    def _whole(self, photo: "Body | bytes") -> Picture | None:
         """A damaged one is passed over, unless no whole one has come for long."""
         try:
-            sample = Sample(self.name, burst_of(body.whole()))
+            picture = picture_of(photo.whole() if isinstance(photo, Body) else photo)
         except (ImageError, Disconnected) as error:
             cause = str(error).removeprefix("<bytes>: ")
             if time.monotonic() - self._heard >= max(streams.TIMEOUT, 3 * self._options.every):
@@ -68,19 +82,18 @@ class HttpStream(Stream):
             _log.warning("%s: passed over a snapshot: %s", self.name, cause)
             return None
         self._heard = time.monotonic()
-        return sample
+        return picture
 
     def _video(self, body: "Body", session: "Session") -> Iterator[Sample]:
-        start = body.start.removeprefix(b"\xef\xbb\xbf").lstrip()
-        if start.startswith((b"<", b"{", b"[")):  # Some cameras answer a wrong password so, with status 200.
-            raise Disconnected("it answers with text, not a picture; check the password and the path", refused=True)
-        format = "hls" if start.startswith(b"#EXTM3U") else "mpjpeg" if "multipart" in body.type else None
+        is_hls = body.start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"#EXTM3U")
+        if body.start and not is_hls and not _BINARY.search(body.start):
+            has_secret = public_name(self._address) != self._address  # Some cameras refuse it so, with status 200.
+            raise (BadLogin if has_secret else Disconnected)("this path answers with text, not a picture")
+        options = _NO_NETWORK | QUICK_START | _NEWEST_SEGMENT
         try:
-            yield from self._decode(body, _NO_NETWORK | QUICK_START, format=format, io_open=session.open_part)
+            yield from self._decode(body, options, format="hls" if is_hls else None, io_open=session.open_part)
         except Disconnected as error:
             raise session.failure or error from None
-        if session.failure:
-            raise session.failure
 
 
 class Session:
@@ -93,7 +106,8 @@ class Session:
         with self.guarded():
             self.url = httpx.URL(url).copy_with(username=None, password=None)
             verify = False if insecure else tls_context()
-            self._client = httpx.Client(verify=verify, timeout=streams.TIMEOUT, follow_redirects=True)
+            limits = httpx.Limits(max_keepalive_connections=0)  # Cameras close an idle connection just as it is used.
+            self._client = httpx.Client(verify=verify, limits=limits, timeout=streams.TIMEOUT, follow_redirects=True)
 
     def close(self) -> None:
         self._client.close()
@@ -111,19 +125,17 @@ class Session:
                 response = self._client.send(request, auth=self._auth, stream=True)
         with closing(response):
             if not response.is_success:
-                status = response.status_code
-                raise Disconnected(f"HTTP {status} {response.reason_phrase}".strip(), refused=status in _REFUSALS)
+                kind = BadLogin if response.status_code in (401, 403) else Disconnected
+                raise kind(f"HTTP {response.status_code} {response.reason_phrase}".strip())
             yield Body(response, self)
 
     def open_part(self, url: str, _flags: int, options: dict[str, str]) -> io.BytesIO:
-        """FFmpeg calls this for each playlist and segment of HLS."""
+        """FFmpeg calls this for each playlist, key and segment of HLS."""
         wanted = {"Range": f"bytes={options['offset']}-{int(options['end_offset']) - 1}"} if "offset" in options else {}
         try:
-            if url.startswith("crypto"):
-                raise Disconnected("HLS with encrypted segments is not supported", refused=True)
             if not self.failure:
-                with self.get(url, wanted) as body:
-                    return io.BytesIO(body.whole())
+                with self.get(url.removeprefix("crypto+"), wanted) as body:
+                    return io.BytesIO(_decrypted(body.whole(), options) if url.startswith("crypto+") else body.whole())
         except Disconnected as error:
             self.failure = error
         return io.BytesIO()
@@ -156,7 +168,8 @@ class Body:
         while len(self.start) < HEADER_BYTES and (chunk := self._next()):
             self.start += chunk
         self._unread = self.start
-        is_video = self.type.startswith(("video/", "multipart/")) or response.url.path.endswith((".mjpg", ".mjpeg"))
+        self.has_parts = "multipart" in self.type or self.start.lstrip().startswith(b"--")
+        is_video = self.has_parts or self.type.startswith("video/") or response.url.path.endswith((".mjpg", ".mjpeg"))
         self.is_photo = not is_video and (bool(identify(self.start)) or (self.type[:6] == "image/" and not self.start))
 
     def read(self, size: int) -> bytes:
@@ -175,6 +188,39 @@ class Body:
                 raise Disconnected(f"its answer does not end within {LARGEST / 1e6:g} MB and {2 * streams.TIMEOUT:g} s")
         return bytes(content)
 
+    def photos(self) -> Iterator[bytes]:
+        """The parts of MJPEG. Cameras get boundaries, lengths and types wrong, so none of them is read.
+
+        A part runs to the next empty line that a photo follows. Decoders pass over what comes after their photo.
+        """
+        pending, began = bytearray(b"\n\n"), time.monotonic()
+        for chunk in iter(partial(self.read, LARGEST), b""):
+            searched = max(0, len(pending) - HEADER_BYTES)
+            pending += chunk
+            while end := _NEXT_PHOTO.search(pending, searched) or _ended(pending):
+                part, searched, began = bytes(pending[: end.end()]), 0, time.monotonic()
+                pending = pending[len(part) :]
+                if identify(part[:HEADER_BYTES]):
+                    yield part
+            if len(pending) > LARGEST or time.monotonic() - began > streams.TIMEOUT:
+                raise Disconnected(f"no picture within {LARGEST / 1e6:g} MB and {streams.TIMEOUT:g} s")
+        if identify(bytes(pending[:HEADER_BYTES])):
+            yield bytes(pending)
+
     def _next(self) -> bytes:
         with self._session.guarded():
             return next(self._chunks, b"")
+
+
+def _ended(part: bytearray) -> re.Match[bytes] | None:
+    """The end of a JPEG, and not of its thumbnail, so that it need not wait for the next one."""
+    end = _END_OF_JPEG.search(part, max(0, len(part) - 256)) if part.startswith(b"\xff\xd8") else None
+    return end if end and part.count(b"\xff\xd8\xff") <= part.count(b"\xff\xd9", 0, end.end()) else None
+
+
+def _decrypted(segment: bytes, options: dict[str, str]) -> bytes:
+    """HLS's AES-128 is CBC with PKCS #7 padding (RFC 8216, 4.3.2.4). FFmpeg has fetched the key."""
+    ciphers = import_extra("cryptography.hazmat.primitives.ciphers", "video", "HLS with encrypted segments")
+    key, iv = bytes.fromhex(options["key"]), bytes.fromhex(options["iv"])
+    plain = ciphers.Cipher(ciphers.algorithms.AES(key), ciphers.modes.CBC(iv)).decryptor().update(segment)
+    return plain[: -plain[-1]] if plain else plain
