@@ -28,6 +28,12 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 
 
+@pytest.fixture(autouse=True)
+def own_outbox(tmp_path, monkeypatch):
+    """Where `watch` keeps waiting alerts when it has no output."""
+    monkeypatch.setenv("XDG_STATE_HOME", f"{tmp_path}.state")
+
+
 def draw_scene(number, size=(64, 48)):
     """A coloured shape on a textured ground, and five captions that say so."""
     rng = np.random.default_rng(number)

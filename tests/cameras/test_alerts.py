@@ -3,7 +3,6 @@
 import base64
 import random
 import threading
-from contextlib import closing
 from dataclasses import replace
 from itertools import pairwise, repeat
 from urllib.parse import parse_qs, quote, urlsplit
@@ -17,19 +16,16 @@ from PIL import Image
 from watchers import captions, read_rows, receiver, upload, watching
 
 from raincap.cameras import camera as camera_rows
-from raincap.cameras.delivery import webhook
-from raincap.cameras.delivery.journal import CameraJournal
+from raincap.cameras.delivery import courier
 from raincap.cameras.rules import Rule, Trigger
 from raincap.cameras.sources import folders
-
-ROW = b'{"camera": "gate", "time": "noon"}'
 
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr(folders, "POLL", 0.01)
-    monkeypatch.setattr(webhook, "FIRST_RETRY", 0.01)
-    monkeypatch.setattr(webhook, "LONGEST_RETRY", 0.02)
+    monkeypatch.setattr(courier, "FIRST_RETRY", 0.01)
+    monkeypatch.setattr(courier, "LONGEST_RETRY", 0.02)
     monkeypatch.delenv("http_proxy", raising=False)
 
 
@@ -154,44 +150,3 @@ def test_a_receiver_that_hangs_stalls_no_caption(tmp_path):
         assert len(server.posts) == 1
         go_on.set()
     assert captions(server.posts) == ["red", "green", "blue"]
-
-
-@pytest.mark.parametrize(
-    "statuses, tries, lost",
-    [
-        ([503, 429, None, 502, 204], 5, None),
-        ([500] * 9, 3, "HTTP 500"),
-        ([404] * 9, 1, "HTTP 404"),
-        ([302] * 9, 1, "HTTP 302"),
-    ],
-)
-def test_retries_are_bounded(statuses, tries, lost, caplog):
-    answers = iter(statuses)
-    with receiver(lambda row: next(answers)) as server, closing(CameraJournal(None)) as journal:
-        journal.record({}, post=ROW)
-        with closing(webhook.Webhook(f"http://{server.host}", journal)):
-            until(lambda: not journal.next_post())
-    assert len(server.posts) == tries
-    assert f"gave up the row of gate at noon: {lost}" in caplog.text if lost else "gave up" not in caplog.text
-
-
-def test_a_row_is_given_up_in_the_end(monkeypatch, caplog):
-    monkeypatch.setattr(webhook, "PATIENCE", 0.1)
-    with receiver(listening=False) as server, closing(CameraJournal(None)) as journal:
-        journal.record({}, post=ROW)
-        with closing(webhook.Webhook(f"http://{server.host}", journal)):
-            until(lambda: not journal.next_post())
-    assert "not delivered in" in caplog.text
-
-
-@pytest.mark.parametrize("killed", [False, True])
-def test_a_row_that_may_have_arrived_is_not_sent_again(killed, monkeypatch, caplog):
-    monkeypatch.setattr(webhook, "TIMEOUT", 0.2)
-    go_on = threading.Event()
-    with receiver(lambda row: go_on.wait(60) and None) as server, closing(CameraJournal(None)) as journal:
-        journal.record({}, post=ROW)
-        journal.set_sent(journal.next_post(), killed)
-        with closing(webhook.Webhook(f"http://{server.host}", journal)):
-            until(lambda: not journal.next_post() and (killed or server.posts))
-        go_on.set()
-    assert len(server.posts) == (0 if killed else 1) and "may have arrived" in caplog.text

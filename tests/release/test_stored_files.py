@@ -7,10 +7,8 @@ import _thread
 import csv
 import json
 import os
-import re
 import tarfile
 import threading
-import time
 from functools import cache
 from itertools import product
 from pathlib import Path
@@ -279,9 +277,7 @@ def test_a_description_is_known_as_our_own_and_so_may_be_replaced(model):
 
 def test_watching_goes_on_with_no_alert_lost_or_repeated(lookout):
     """Two alerts wait for the webhook, the yard is still flooded, and the last third of a clip is left."""
-    log, state = Path("cameras/rows.jsonl"), Path("cameras/.rows.jsonl.state")
-    # As if they had only just been raised: after an hour they would be given up.
-    state.write_text(re.sub(r'\[[\d.]+(?=, "\{[^]]*alerts)', f"[{time.time()}", state.read_text()))
+    log = Path("cameras/rows.jsonl")
     before = read_rows(log)
     upload(Path("cameras/yard"), "4.jpg", BLUE, 1_700_005_000)
     with receiver() as phone:

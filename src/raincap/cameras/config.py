@@ -96,6 +96,7 @@ class Settings(CameraOptions):
     format: Literal["jsonl", "text"] = "jsonl"
     webhook: Annotated[str | None, _receiver("webhook", "http", "https")] = Field(None, repr=False)
     mqtt: Annotated[str | None, _receiver("mqtt", "mqtt", "mqtts")] = Field(None, repr=False)
+    notify: _Listed[str] = Field(default_factory=list, repr=False)
     model: str = "default"
     speed: Speed = "balanced"
     device: str = "auto"

@@ -87,6 +87,10 @@ def watch(
         bool, _alerts("--repeat", help="Fire again after each cool-down while a rule stays true.")
     ] = False,
     save: Annotated[Path | None, _alerts(metavar="DIR", help="Save the frame of each alert here.")] = None,
+    notify: Annotated[
+        list[str] | None,
+        _alerts(metavar="URL", envvar="RAINCAP_NOTIFY", help="Push alerts and pictures to an Apprise URL. Repeatable."),
+    ] = None,
     webhook: Annotated[
         str | None, _alerts(metavar="URL", envvar="RAINCAP_WEBHOOK", help="Post each alert, or with no rule each row.")
     ] = None,
@@ -128,7 +132,7 @@ def watch(
     try:
         with (
             _on_terminate(lambda: sys.exit(0)),
-            closing(Delivery(settings, _show, events=events)) as delivery,
+            closing(Delivery(settings, _show, events=events, trial=bool(count))) as delivery,
             closing(Watcher(settings.cameras, delivery.recall)) as watcher,
             serving_page(watcher, settings, config, guards, port) if serve else nullcontext() as history,
         ):

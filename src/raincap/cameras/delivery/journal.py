@@ -1,93 +1,133 @@
-"""The file of rows, and beside it what a restart must know: files done, rules fired, and alerts not yet delivered.
+"""The file of rows, and beside it, in SQLite, what a restart must know: files done, rules fired, and the outbox.
 
-A row first goes into the journal, on one line with all that follows from it, and is then appended to the file.
+A row first goes into the journal, in one transaction with all that follows from it, and is then appended to the file.
 So after a kill at any moment, either none of that has happened, or the next run can finish it.
+What the disk will not take waits in memory, and is written as soon as it can be.
 """
 
+import itertools
 import json
+import logging
 import os
 import re
-import secrets
+import sqlite3
 import threading
-import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from raincap.errors import RaincapError, UsageError
-from raincap.system.storage import Journal, beside
+from raincap.outputs.rows import Row
+from raincap.system.storage import Journal, atomic_path, write_all
 from raincap.system.urls import HIDDEN, public_name, without_secrets
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 was JSON Lines.
+MOST_PICTURES = 300  # that wait in memory alone. Further posts go without theirs.
 
-_LEAST_LINES = 1000  # The journal is written anew once it has this many lines, and more lines than facts.
+_TABLES = f"""
+    PRAGMA user_version = {FORMAT_VERSION};
+    CREATE TABLE facts (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
+    CREATE TABLE outbox (number INTEGER PRIMARY KEY, receiver TEXT NOT NULL, row TEXT NOT NULL, picture BLOB);
+"""
 _OPENINGS = {"jsonl": rb'\{"time"', "text": rb"\d{4}-\d\d-"}
 
 Facts = Mapping[str, Mapping[str, Any]]  # by owner and key; None deletes one
 
+_log = logging.getLogger(__name__)
+
 
 class Post(NamedTuple):
-    key: str
-    since: float
-    body: str
-    sent: bool  # It has left, and no answer has come.
+    receiver: str
+    row: Row
+    picture: bytes | None = None
 
 
 class CameraJournal:
-    """With no `output`, it keeps the same in memory. Any thread may use it."""
+    """With no `output`, only the outbox outlasts the run, and with no `path`, nothing does. Any thread may use it.
 
-    def __init__(self, output: Path | None, format: str = "jsonl") -> None:
-        self._output, self._lock, self._closed = output, threading.RLock(), False
+    `sources` are the cameras' addresses, by their present names.
+    """
+
+    def __init__(
+        self, path: Path | None, output: Path | None = None, format: str = "jsonl", sources: Mapping[str, str] = {}
+    ) -> None:
+        self._path, self._output, self._lock = path, output, threading.RLock()
+        self._database: sqlite3.Connection | None = None  # until there is something to keep
         self._facts: defaultdict[str, dict[str, Any]] = defaultdict(dict)
-        self._lines = 0  # since the journal was last written anew
+        self._outbox: dict[int, str] = {}  # the receiver of each post, by its number
+        self._new_facts: dict[str, Any] = {}  # These two are not on the disk yet. None deletes one.
+        self._new_posts: dict[int, Post | None] = {}
+        self._numbers, self._failing = itertools.count(), set[Path]()
         if output:
             _check(output, format)
-            self._journal = Journal(beside(output.resolve(), "state"))
-            if self._journal.path.exists():
-                self._read()
-            self._rewrite()
-            self._write_row()
+        if path and path.exists():
+            self._open(path)
+            self.hide_tokens(sources)
+            self.record({})
 
     def close(self) -> None:
+        """After this it leaves the disk alone, for another run may have the files."""
         with self._lock:
-            self._closed = True
+            self._save()
+            if self._database:
+                self._database.close()
+            if self._path and not self._output and not self._outbox:
+                self._path.unlink(missing_ok=True)
+            self._path = self._output = self._database = None
+            self._outbox.clear()
 
     def recall(self, owner: str) -> dict[str, Any]:
         with self._lock:
             return dict(self._facts[owner])
 
-    def record(self, facts: Facts, line: str | None = None, post: bytes | None = None) -> None:
-        """Keep `facts`, append `line` to the file, and put `post` in the outbox: all of it, or none."""
-        facts = dict(facts)
+    def record(self, facts: Facts, line: str | None = None, posts: Iterable[Post] = ()) -> None:
+        """Keep `facts`, append `line` to the file, and put `posts` in the outbox: all of it, or none."""
         with self._lock:
-            if post:
-                facts["outbox"] = {secrets.token_hex(6): (time.time(), post.decode(), False)}
+            self._write_row()
+            self._apply(facts)
+            for post in posts:
+                crowded = sum(bool(each and each.picture) for each in self._new_posts.values()) >= MOST_PICTURES
+                self._add(post._replace(picture=None) if crowded else post)
             if line and self._output:
-                facts["file"] = {"unwritten": (self._output.stat().st_size if self._output.exists() else 0, line)}
-            self._keep(facts)
+                self._apply({"file": {"unwritten": (_size(self._output), line)}})
+            self._save()
             self._write_row()
 
-    def next_post(self) -> Post | None:
+    def waiting(self, receiver: str) -> list[int]:
+        """The numbers of its posts, oldest first."""
         with self._lock:
-            return next((Post(key, *rest) for key, rest in self._facts["outbox"].items()), None)
+            self._save()  # There may be room again.
+            return [number for number, each in self._outbox.items() if each == receiver]
 
-    def set_sent(self, post: Post, sent: bool) -> None:
-        self._keep({"outbox": {post.key: (post.since, post.body, sent)}})
+    def read(self, number: int) -> Post:
+        with self._lock:
+            if post := self._new_posts.get(number):
+                return post
+            if not self._database:
+                raise RaincapError("the journal is closed")
+            found = self._database.execute("SELECT receiver, row, picture FROM outbox WHERE number = ?", [number])
+            receiver, row, picture = found.fetchall()[0]
+            return Post(receiver, json.loads(row), picture)
 
-    def remove(self, post: Post) -> None:
-        self._keep({"outbox": {post.key: None}})
+    def remove(self, number: int) -> None:
+        with self._lock:
+            self._outbox.pop(number, None)
+            if not self._new_posts.pop(number, None):
+                self._new_posts[number] = None
+            self._save()
 
     def hide_tokens(self, sources: Mapping[str, str]) -> None:
-        """Migrate a journal that calls cameras by URLs with tokens in them. `sources` is by their present names."""
-        states, outbox, renamed = self._facts["cameras"], self._facts["outbox"], {}
+        """Migrate a journal that calls cameras by URLs with tokens in them."""
+        states, renamed = self._facts["cameras"], {}
         for old in [name for name in states if "://" in name and name not in sources]:
             url = re.escape(re.sub(r" #\d+$", "", old)).replace(re.escape(HIDDEN), ".*")
             heirs = (name for name, source in sources.items() if name not in states and re.fullmatch(url, source))
             if heir := next(heirs, None):
-                states[heir], renamed[old] = states.pop(old), heir
-        for key, (since, body, sent) in outbox.items():
-            row = json.loads(body)
+                self._apply({"cameras": {heir: states[old], old: None}})
+                renamed[old] = heir
+        for row in (post.row for post in self._new_posts.values() if post):  # They come from version 1.
             old, source = row["camera"], row["source"]
             if "://" in source and public_name(source) != source:
                 row |= {"source": public_name(source), "camera": renamed.get(old) or without_secrets(old)}
@@ -95,23 +135,6 @@ class CameraJournal:
                     row["message"] = row["message"].replace(old, row["camera"])
                 if row["camera"] != old:
                     row.pop("frame", None)  # Its folder is named after the camera.
-                outbox[key] = since, json.dumps(row), sent
-        if self._output:
-            self._rewrite()
-
-    def _keep(self, facts: Facts) -> None:
-        with self._lock:
-            if self._closed:  # Another run may have the output by now.
-                raise RaincapError("the journal is closed")
-            if facts and self._output:
-                try:
-                    if self._lines >= _LEAST_LINES and self._lines > sum(map(len, self._facts.values())):
-                        self._rewrite()
-                    self._journal.append(facts)
-                except OSError as error:
-                    raise RaincapError(f"{self._journal.path}: {error.strerror}") from error
-                self._lines += 1
-            self._apply(facts)
 
     def _apply(self, facts: Facts) -> None:
         for owner, values in facts.items():
@@ -119,27 +142,101 @@ class CameraJournal:
                 self._facts[owner][key] = value
                 if value is None:
                     del self._facts[owner][key]
+                if self._output:
+                    self._new_facts[json.dumps([owner, key])] = value  # A file's name need not be valid text.
 
-    def _read(self) -> None:
-        path, lines = self._journal.path, self._journal.read()
+    def _add(self, post: Post) -> None:
+        number = next(self._numbers)
+        self._outbox[number], self._new_posts[number] = post.receiver, post
+
+    def _open(self, path: Path) -> None:
+        with path.open("rb") as file:
+            is_old = file.read(6) != b"SQLite"
         try:
-            version = next(lines)["format_version"]
-            for facts in lines if version == FORMAT_VERSION else ():
-                self._apply(facts)
-        except (StopIteration, ValueError, KeyError, TypeError, AttributeError) as error:
+            (self._read_version_1 if is_old else self._read_database)(path)
+        except UsageError:
+            raise
+        except (sqlite3.Error, StopIteration, ValueError, KeyError, TypeError, AttributeError) as error:
             raise RaincapError(f"{path} is damaged. Delete it to start afresh; the rows are kept") from error
-        if version != FORMAT_VERSION:
-            raise UsageError(f"{path} has format version {version}, but this raincap reads {FORMAT_VERSION}")
 
-    def _rewrite(self) -> None:
-        self._journal.rewrite({"format_version": FORMAT_VERSION}, self._facts)
-        self._lines = 0
+    def _read_database(self, path: Path) -> None:
+        self._database = database = _connect(path)
+        _check_version(path, database.execute("PRAGMA user_version").fetchone()[0], FORMAT_VERSION)
+        for both, value in database.execute("SELECT key, value FROM facts"):
+            owner, key = json.loads(both)
+            self._facts[owner][key] = json.loads(value)
+        self._outbox = dict(database.execute("SELECT number, receiver FROM outbox ORDER BY number"))
+        self._numbers = itertools.count(max(self._outbox, default=0) + 1)
+
+    def _read_version_1(self, path: Path) -> None:
+        lines, outbox = Journal(path).read(), {}
+        _check_version(path, next(lines)["format_version"], 1)
+        for facts in lines:
+            outbox |= facts.pop("outbox", {})
+            self._apply(facts)
+        for _since, body, _sent in filter(None, outbox.values()):
+            self._add(Post("webhook", json.loads(body)))
+
+    def _save(self) -> None:
+        if not (path := self._path) or not (self._new_facts or self._new_posts):
+            return
+        try:
+            if self._database:
+                self._commit(self._database)
+            else:  # It appears whole, also in place of version 1.
+                Path(f"{path}-journal").unlink(missing_ok=True)  # SQLite's own, left from one that was deleted
+                with atomic_path(path) as partial, closing(_connect(partial)) as database:
+                    database.executescript(f"PRAGMA journal_mode = MEMORY; {_TABLES}")
+                    self._commit(database)
+                self._database = _connect(path)
+        except (OSError, sqlite3.Error) as error:
+            self._warn(path, error, "alerts still go out, but a restart would forget those that wait")
+        else:
+            self._new_facts, self._new_posts = {}, {}
+            self._failing.discard(path)
+
+    def _commit(self, database: sqlite3.Connection) -> None:
+        with database:
+            for key, value in self._new_facts.items():
+                database.execute("DELETE FROM facts WHERE key = ?", [key])
+                if value is not None:
+                    database.execute("INSERT INTO facts VALUES (?, ?)", [key, json.dumps(value)])
+            for number, post in self._new_posts.items():
+                database.execute("DELETE FROM outbox WHERE number = ?", [number])
+                if post:
+                    values = number, post.receiver, json.dumps(post.row), post.picture
+                    database.execute("INSERT INTO outbox VALUES (?, ?, ?, ?)", values)
 
     def _write_row(self) -> None:
         if self._output and (unwritten := self._facts["file"].get("unwritten")):
             place, line = unwritten
-            _append(self._output, place, f"{line}\n".encode())
-            self._keep({"file": {"unwritten": None}})
+            try:
+                _append(self._output, place, f"{line}\n".encode())
+                self._failing.discard(self._output)
+            except OSError as error:
+                self._warn(self._output, error, "its rows are left out for now")
+            self._apply({"file": {"unwritten": None}})
+            self._save()
+
+    def _warn(self, path: Path, error: Exception, outcome: str) -> None:
+        if path not in self._failing:
+            _log.warning("%s: %s; %s", path, getattr(error, "strerror", error), outcome)
+        self._failing.add(path)
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    return sqlite3.connect(path, check_same_thread=False)
+
+
+def _check_version(path: Path, version: int, expected: int) -> None:
+    if version != expected:
+        raise UsageError(f"{path} has format version {version}, which this raincap cannot read")
+
+
+def _size(output: Path) -> int:
+    with suppress(OSError):
+        return output.stat().st_size
+    return 0
 
 
 def _check(output: Path, format: str) -> None:
@@ -155,18 +252,18 @@ def _check(output: Path, format: str) -> None:
 
 def _append(output: Path, place: int, line: bytes) -> None:
     """Write as much of `line` as is not at `place` already. The file is opened each time, so it can be rotated."""
-    try:
-        with output.open("ab+") as file:
-            size = file.seek(0, os.SEEK_END)
-            file.seek(place)
-            there = file.read(len(line))
-            if there and line.startswith(there):
-                line = line[len(there) :]
-            elif size:
-                file.seek(size - 1)
-                line = line if file.read(1) == b"\n" else b"\n" + line
-            file.write(line)
-            file.flush()
-            os.fsync(file.fileno())
-    except OSError as error:
-        raise RaincapError(f"{output}: {error.strerror}") from error
+    with output.open("ab+", buffering=0) as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(place)
+        there = file.read(len(line))
+        if there and line.startswith(there):
+            line = line[len(there) :]
+        elif size:
+            file.seek(size - 1)
+            line = line if file.read(1) == b"\n" else b"\n" + line
+        try:
+            write_all(file, line)
+        except OSError:
+            file.truncate(size)
+            raise
+        os.fsync(file.fileno())

@@ -1,27 +1,36 @@
-"""Each camera as a device of Home Assistant, by MQTT discovery. Any other client can read the same topics."""
+"""The connection to an MQTT broker, for Home Assistant or any other client.
+
+A run first asks whether another raincap has its topic. If so, it is a guest and sends only alerts, so that a trial
+cannot mark the service offline. If not, it connects again with a last will, and is the host.
+"""
 
 import json
 import logging
+import math
+import secrets
 import threading
+import time
 import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from raincap.cameras.config import CameraSettings, slug
+from raincap.cameras.delivery import home_assistant
+from raincap.cameras.delivery.courier import Undelivered
+from raincap.cameras.delivery.journal import CameraJournal, Post
 from raincap.errors import UsageError, import_extra
-from raincap.facts import TAGS, THRESHOLD
-from raincap.outputs.rows import Row
 from raincap.system.urls import login, only_host
 
 FIRST_RETRY, LONGEST_RETRY = 1, 30  # seconds
-LONGEST_STATE = 255  # characters, in Home Assistant
+ECHO = 1.0  # seconds that the broker's retained messages, and a host's answer, may take
+HOLD = 120.0  # seconds for which alerts wait for Home Assistant. Then other clients get them, and it gets a repeat.
 
-_KEEPALIVE = 30  # seconds
-_MOST_WAITING = 1000  # alerts, while the broker is away
-_UNKNOWN = "None"  # Home Assistant's payload for an unknown state
-_CLASSES = {"flood": "moisture", "person": "occupancy"}
+_KEEPALIVE, _TIMEOUT = 30, 15  # seconds
+_STALE = 12 * 3600  # seconds after which an alert that Home Assistant may well have had is not repeated
+_PARKED = "mqtt, at Home Assistant's birth"
 
 _log = logging.getLogger(__name__)
 
@@ -29,131 +38,210 @@ _log = logging.getLogger(__name__)
 class Mqtt:
     """All but the alerts is retained, and sent again at each connection, since a broker may restart with nothing."""
 
-    def __init__(self, url: str, cameras: Mapping[str, CameraSettings]) -> None:
-        paho = import_extra("paho.mqtt.client", "mqtt", "MQTT")
-        address, secure = urlsplit(url), url.startswith("mqtts")
+    key = "mqtt"
+
+    def __init__(self, url: str, cameras: Mapping[str, CameraSettings], journal: CameraJournal) -> None:
+        self._paho, self._url, self._journal = import_extra("paho.mqtt.client", "mqtt", "MQTT"), url, journal
+        address = urlsplit(url)
         self.name, self._base = f"broker {only_host(url)}", unquote(address.path).strip("/") or "raincap"
         options = parse_qs(address.query)
-        prefix = options.pop("discovery", ["homeassistant"])[0]
-        if options or address.fragment or set(self._base + prefix) & set("+#\0"):
+        self._prefix = options.pop("discovery", ["homeassistant"])[0]
+        if options or address.fragment or set(self._base + self._prefix) & set("+#\0"):
             raise UsageError("mqtt: its URL may end in /TOPIC and ?discovery=PREFIX, with no + or # in either")
-        self._status = f"{self._base}/status"
-        self._retained = {
-            f"{prefix}/{component}/{entity['unique_id']}/config": json.dumps(entity)
+        self._status, self._roll_call = f"{self._base}/status", f"{self._base}/roll-call"
+        self._births = {"homeassistant/status", f"{self._prefix}/status"}
+        descriptions = {
+            f"{self._prefix}/{kind}/{entity['unique_id']}/config": json.dumps(entity).encode()
             for name, settings in cameras.items()
-            for component, entity in self._entities(name, settings)
+            for kind, entity in home_assistant.entities(self._base, name, settings)
         }
-        self._retained |= {f"{self._topic(name)}/availability": "offline" for name in cameras}
-        self._retained[self._status] = "online"
-        self._lock, self._tried = threading.Lock(), threading.Event()
-        self._connected, self._closing = False, False
+        self._topics = {topic for each in descriptions.values() for topic in home_assistant.topics_of(each, self._base)}
+        self._retained: dict[str, str | bytes] = {f"{self._topic(name)}/availability": "offline" for name in cameras}
+        self._retained |= {**descriptions, self._status: "online"}
+        # With the same id, a new host ends the session of a dead one, whose last will could otherwise come later.
+        self._identity = f"raincap{zlib.crc32(json.dumps([self._base, *cameras]).encode()):08x}"
+        self._client: Any = None
+        self._lock, self._tried = threading.RLock(), threading.Event()
+        self._closing, self._lost = threading.Event(), threading.Event()
+        self._is_host = self._has_rival = self._ready = False
         self._trouble: str | None = None
+        self._assistant: str | None = None  # "online" or "offline", once Home Assistant has said
+        self._left = -math.inf  # when it went offline
+        self._unheard = deque[tuple[float, Post]](maxlen=1000)  # the alerts sent before it said either, and when
 
-        # With the same id, a new run ends the session of a dead one, whose last will could otherwise come later.
-        identity = f"raincap{zlib.crc32(json.dumps([self._base, *cameras]).encode()):08x}"
-        self._client = client = paho.Client(paho.CallbackAPIVersion.VERSION2, identity)
-        if user := login(url):
-            client.username_pw_set(*user)
-        if secure:
-            client.tls_set()
-        client.will_set(self._status, "offline", qos=1, retain=True)
-        client.reconnect_delay_set(FIRST_RETRY, LONGEST_RETRY)
-        client.max_queued_messages_set(_MOST_WAITING)
-        client.on_connect, client.on_disconnect = self._on_connect, self._on_disconnect
-        client.on_connect_fail = lambda *_: self._warn(
-            "cannot connect, or its certificate is not trusted" if secure else "cannot connect"
-        )
-        client.connect_async(address.hostname, address.port or (8883 if secure else 1883), _KEEPALIVE)
-        client.loop_start()
+    def start(self, wake: Callable[[], None], *, may_host: bool = True, withdraw: bool = True) -> None:
+        """`wake` is called when alerts can go. With `withdraw`, entities that are no longer ours are deleted."""
+        self._wake, self._may_host, self._withdraw = wake, may_host, withdraw
+        self._thread = threading.Thread(target=self._run, name="raincap-broker", daemon=True)
+        self._thread.start()
 
-    def show(self, row: Row) -> None:
-        """Bring the camera's entities up to date, and pass on an alert. It never waits for the broker."""
-        topic = self._topic(row["camera"])
+    def close(self) -> None:
+        self._tried.wait(4 * ECHO)
+        self._closing.set()
+        self._lost.set()
+        self._thread.join(_TIMEOUT)
+
+    def show(self, camera: str, states: Mapping[str, str | bytes]) -> None:
+        """Bring the camera's entities up to date. It never waits for the broker."""
         with self._lock:
-            for key, state in _states(row).items():
-                place = f"{topic}/{key}"
-                changed, self._retained[place] = self._retained.get(place) != state, state
-                if changed and self._connected:
-                    self._client.publish(place, state, retain=True)
-        if "alerts" in row:
-            self._client.publish(f"{topic}/alert", json.dumps(row), qos=2)
+            for key, state in states.items():
+                topic = f"{self._topic(camera)}/{key}"
+                if topic in self._topics and self._retained.get(topic) != state:
+                    self._retained[topic] = state
+                    if self._is_host:
+                        self._client.publish(topic, state, retain=True)
 
-    def close(self, timeout: float = 2.0) -> None:
-        self._tried.wait(timeout)
-        self._closing = True
-        with suppress(RuntimeError, ValueError):  # Not connected. The broker then publishes the last will.
-            self._client.publish(self._status, "offline", qos=2, retain=True).wait_for_publish(timeout)
-        self._client.disconnect()
-        self._client.loop_stop()
+    def send(self, post: Post, failures: int) -> None:
+        self._tried.wait(_TIMEOUT)
+        client, assistant, topic = self._client, self._assistant, self._topic(post.row["camera"])
+        if not self._ready:
+            raise Undelivered(self._trouble or "not connected")
+        if assistant == "offline" and time.monotonic() - self._left < HOLD:
+            raise Undelivered("Home Assistant is away")
+        if post.picture:
+            self.show(post.row["camera"], {"image": post.picture})
+        for key, event in home_assistant.events(post.row).items():
+            client.publish(f"{topic}/{key}", event)
+        sent = client.publish(f"{topic}/alert", json.dumps(post.row), qos=1)
+        with suppress(RuntimeError):  # The connection has just been lost.
+            sent.wait_for_publish(_TIMEOUT)
+        if sent.rc or not sent.is_published():
+            raise Undelivered("it did not confirm an alert")
+        if assistant is None:
+            self._unheard.append((time.monotonic(), post._replace(picture=None)))
+        elif assistant == "offline":
+            self._journal.record({}, posts=[Post(_PARKED, post.row)])
 
     def _topic(self, camera: str) -> str:
         return f"{self._base}/{slug(camera)}"
 
-    def _entities(self, camera: str, settings: CameraSettings) -> Iterator[tuple[str, dict[str, Any]]]:
-        topic, device = self._topic(camera), f"{slug(self._base)}_{slug(camera)}"
+    def _run(self) -> None:
+        pause = FIRST_RETRY
+        while not self._closing.is_set():
+            try:
+                with self._session(as_host=False):
+                    while self._finds_host() or not self._may_host:
+                        self._open_for_alerts()
+                        self._withdraw = False  # The other's cameras are not ours to delete, when it stops.
+                        self._stay(5 * ECHO)
+                    self._ready = False
+                    self._tried.clear()
+                pause = FIRST_RETRY
+                with self._session(as_host=True):
+                    self._stay(ECHO)
+                    self._open_for_alerts()
+                    self._stay(None)
+            except (OSError, UnicodeError, Undelivered) as error:
+                self._warn(str(error) if isinstance(error, Undelivered) else _cause(error))
+                self._tried.set()
+                self._closing.wait(pause)
+                pause = min(2 * pause, LONGEST_RETRY)
 
-        def entity(key: str, name: str, **more: Any) -> dict[str, Any]:
-            return {
-                "name": name,
-                "unique_id": f"{device}-{key}",
-                "state_topic": f"{topic}/{key}",
-                "availability": [{"topic": self._status}, {"topic": f"{topic}/availability"}],
-                "availability_mode": "all",
-                "device": {"identifiers": [device], "name": camera, "manufacturer": "raincap"},
-                **more,
-            }
+    @contextmanager
+    def _session(self, *, as_host: bool) -> Iterator[None]:
+        address, secure = urlsplit(self._url), self._url.startswith("mqtts")
+        identity = self._identity if as_host else f"raincap{secrets.token_hex(6)}"
+        client = self._paho.Client(self._paho.CallbackAPIVersion.VERSION2, identity, reconnect_on_failure=False)
+        if user := login(self._url):
+            client.username_pw_set(*user)
+        if secure:
+            client.tls_set()
+        if as_host:
+            client.will_set(self._status, "offline", qos=1, retain=True)
+        answers, answered = [], threading.Event()
+        client.on_connect = lambda _, __, ___, reason, ____: (answers.append(reason), answered.set())
+        client.on_disconnect = lambda *_: (self._lost.set(), answered.set())
+        client.on_message = self._on_message
+        self._lost.clear()
+        client.connect(address.hostname, address.port or (8883 if secure else 1883), _KEEPALIVE)
+        client.loop_start()
+        try:
+            answered.wait(_TIMEOUT)
+            if not answers or answers[0].is_failure:
+                raise Undelivered(f"refused us ({answers[0]})" if answers else "no answer")
+            with self._lock:
+                self._client, self._is_host = client, as_host
+                heard = [*self._births, self._status, self._roll_call]
+                heard += [f"{self._prefix}/+/+/config"] * (as_host and self._withdraw)
+                client.subscribe([(topic, 0) for topic in heard])
+                self._announce()
+            yield
+        except Undelivered:
+            self._assistant = None
+            self._unheard.clear()
+            raise
+        finally:
+            with self._lock:
+                was_host, self._is_host, self._ready = self._is_host, False, False
+            if was_host:
+                with suppress(RuntimeError):  # Not connected. The broker then publishes the last will.
+                    client.publish(self._status, "offline", qos=1, retain=True).wait_for_publish(2 * ECHO)
+            client.disconnect()
+            client.loop_stop()
 
-        yield "sensor", entity("caption", "Caption", json_attributes_topic=f"{topic}/row")
-        yield "sensor", entity("weather", "Weather")
-        yield "sensor", entity("visibility", "Visibility", unit_of_measurement="%", state_class="measurement")
-        for tag in TAGS:
-            kind = {"device_class": _CLASSES[tag]} if tag in _CLASSES else {}
-            yield "binary_sensor", entity(tag, tag.capitalize(), **kind)
-        for question in settings.asked:
-            yield "sensor", entity(_answer_key(question), question)
+    def _stay(self, seconds: float | None) -> None:
+        if self._closing.is_set() or self._lost.wait(seconds):
+            raise Undelivered("the connection was lost")
 
-    def _on_connect(self, client: Any, _data: Any, _flags: Any, reason: Any, _properties: Any) -> None:
-        if reason.is_failure:
-            self._warn(f"refused us ({reason})")
-            return
-        with self._lock:
-            self._connected = True
-            for topic, payload in self._retained.items():
-                client.publish(topic, payload, retain=True)
+    def _finds_host(self) -> bool:
+        was_known, self._has_rival = self._has_rival, False
+        self._client.publish(self._roll_call, "who")
+        self._stay(ECHO)
+        if self._has_rival and self._may_host and not was_known:
+            advice = "so this one sends only alerts. To run both, give one its own, as in mqtt://HOST/barn"
+            _log.warning("%s: another raincap has the topic %s, %s", self.name, self._base, advice)
+        return self._has_rival
+
+    def _open_for_alerts(self) -> None:
         if self._trouble:
             _log.warning("%s: connected", self.name)
-        self._trouble = None
+        if self._assistant is None:  # It may have come back while we were away.
+            self._unpark()
+        self._trouble, self._ready = None, True
         self._tried.set()
+        self._wake()
 
-    def _on_disconnect(self, *_: Any) -> None:
-        was_connected, self._connected = self._connected, False
-        if not self._closing and (was_connected or not self._trouble):
-            self._warn("the connection was lost")
+    def _announce(self) -> None:
+        with self._lock:
+            for topic, payload in self._retained.items() if self._is_host else ():
+                self._client.publish(topic, payload, retain=True)
+
+    def _on_message(self, client: Any, _data: Any, message: Any) -> None:
+        topic, payload = message.topic, message.payload
+        if topic in self._births and payload in (b"online", b"offline"):
+            self._hear_assistant(payload.decode())
+        elif topic == self._roll_call:
+            self._has_rival |= payload == b"here" and not self._is_host
+            if payload == b"who" and self._is_host:
+                client.publish(topic, "here")
+        elif topic == self._status:
+            if payload == b"offline" and not message.retain:  # It is some other run's last word.
+                self._announce()
+        elif message.retain and topic not in self._retained:
+            topics = home_assistant.topics_of(payload, self._base)
+            for old in {topic, *topics} - self._topics if topics else ():
+                client.publish(old, None, retain=True)
+
+    def _hear_assistant(self, status: str) -> None:
+        """Its birth message says that its automations are up. What it may have missed is then sent again."""
+        missed = [post for sent, post in list(self._unheard) if time.monotonic() - sent < _STALE]
+        self._unheard.clear()
+        if status == "online":
+            self._unpark()
+            self._journal.record({}, posts=missed)
+        self._assistant, self._left = status, time.monotonic()
+        self._wake()
+
+    def _unpark(self) -> None:
+        for number in self._journal.waiting(_PARKED):
+            self._journal.record({}, posts=[self._journal.read(number)._replace(receiver=self.key)])
+            self._journal.remove(number)
 
     def _warn(self, trouble: str) -> None:
-        if trouble != self._trouble:
+        if trouble != self._trouble and not self._closing.is_set():
             _log.warning("%s: %s; trying again", self.name, trouble)
         self._trouble = trouble
-        self._tried.set()
 
 
-def _states(row: Row) -> dict[str, str]:
-    if "event" in row:
-        return {"availability": row["event"]} if row["event"] in ("online", "offline") else {}
-    tags, visibility = row["tags"], row["visibility"]
-    return {
-        "caption": _cut(row["caption"]),
-        "weather": row["weather"] or _UNKNOWN,
-        "visibility": _UNKNOWN if visibility is None else f"{100 * visibility:.0f}",
-        **{tag: _UNKNOWN if tag not in tags else "ON" if tags[tag] >= THRESHOLD else "OFF" for tag in TAGS},
-        **{_answer_key(question): _cut(each["answer"]) for question, each in row.get("answers", {}).items()},
-        "row": json.dumps(row),
-    }
-
-
-def _answer_key(question: str) -> str:
-    return f"answer_{slug(question)}"
-
-
-def _cut(text: str) -> str:
-    return text if len(text) <= LONGEST_STATE else text[: LONGEST_STATE - 1] + "…"
+def _cause(error: Exception) -> str:
+    return "its certificate is not trusted" if hasattr(error, "verify_code") else "cannot connect"
