@@ -188,17 +188,17 @@ def test_a_zone_is_drawn_by_touch_and_by_mouse(browser, site, touch):
 
 def test_the_frame_that_was_shown_becomes_the_example(browser, site):
     with opened(browser, site) as page:
-        page.get_by_role("button", name="Mark as an example of door").click()
+        page.get_by_role("button", name="Mark as an example of “door”").click()
         expect(page.locator("#labels button")).to_have_text(["open", "shut"])
         shown = site.client.get("/cameras/0/frame").content
         upload(site.folder / "gate", "2.jpg", RED)
         until(lambda: site.client.get("/cameras/0/frame").content != shown)
-        page.get_by_label("A new state").fill("../out")
+        page.get_by_label("Something else").fill("../out")
         page.keyboard.press("Enter")
         expect(page.locator("#label-error")).to_contain_text("letters, digits")
         assert violations(page) == []
         page.get_by_role("button", name="shut").click()
-        expect(page.locator(".camera").first).to_contain_text("Kept as an example of door: shut.")
+        expect(page.locator(".camera").first).to_contain_text("Kept as an example of “door”: shut.")
     upload(site.folder / "gate", "3.jpg", BLUE)
     (example,) = (site.folder / "door" / "shut").glob("*-*.jpg")
     assert np.argmax(Image.open(example).getpixel((64, 48))) == 2 and not (site.folder / "out").exists()

@@ -225,6 +225,7 @@ def _connect(path: Path | str) -> sqlite3.Connection:
     elif version != FORMAT_VERSION:
         base.close()
         raise sqlite3.DatabaseError(f"it has format version {version}, but this raincap reads {FORMAT_VERSION}")
+    base.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")  # Few writes wait for the disk.
     return base
 
 

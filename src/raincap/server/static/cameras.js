@@ -26,7 +26,7 @@ class Panel {
     this.parts.title.textContent = camera.title;
     this.parts.draw.onclick = () => editZones(this, refreshCameras);
     for (const [place, { name }] of camera.states.entries()) {
-      const button = Object.assign(make("button", `Mark as an example of ${name}`), { disabled: true });
+      const button = Object.assign(make("button", `Mark as an example of “${name}”`), { disabled: true });
       button.onclick = () => teach(this, this.camera.states[place]);
       this.parts.buttons.append(button);
     }
@@ -82,13 +82,13 @@ function teach({ frame, route, parts }, { name, labels }) {
     try {
       await call(`${route}/examples?${new URLSearchParams({ state: name, label })}`, frame);
       dialog.close();
-      parts.kept.textContent = `Kept as an example of ${name}: ${label}.`;
+      parts.kept.textContent = `Kept as an example of “${name}”: ${label}.`;
     } catch (error) {
       byId("label-error").textContent = Problem.of(error).message;
     }
     busy = false;
   };
-  byId("teaching-title").textContent = `How is ${name} in this frame?`;
+  byId("teaching-title").textContent = `In this frame, “${name}” is…`;
   byId("label-error").textContent = parts.kept.textContent = "";
   const choiceOf = (label) => Object.assign(make("button", label, "primary"), { onclick: () => keep(label) });
   byId("labels").replaceChildren(...labels.map(choiceOf));
