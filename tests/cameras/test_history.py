@@ -6,6 +6,7 @@ import random
 import sqlite3
 import time
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
@@ -48,6 +49,8 @@ def test_a_visit_is_one_entry_with_its_best_picture_and_outlives_a_restart(path)
         store.add(report(NOW - 60, visit="person", colour="red"))
         assert until(lambda: listed(store)) == [("person", -60, None)]
         store.add(report(NOW - 40, visit="person", began=NOW - 60, ended=True, caption="A courier.", colour="blue"))
+        late = report(NOW, visit="person", began=NOW - 60, caption="Two people came.", alerts=["person"])
+        store.add(replace(late, visit=replace(late.visit, ended=report(NOW - 40).row["time"])))
     with holding(path) as store:
         assert listed(store, "courier") == [("person", -60, -40)]
         thumbnail = Image.open(io.BytesIO(store.thumbnail(1)))
@@ -166,6 +169,7 @@ def test_the_digest_of_a_night():
 
 def test_the_digest_says_where_and_what_it_could_not_see():
     assert told() == "no visits."
+    assert "cannot count visits" in digest([], at("22:00"), math.inf, MORNING, several=False, counted=False)
     visits = [entry("visit", "animal", camera=name) for name in ("back yard", "back yard", "road", "camera 3")]
     assert told(*visits, several=True) == "2 animals in the back yard, 1 animal on the road, 1 animal at camera 3."
     assert told(entry("offline", "", "03:00", None), several=True) == (

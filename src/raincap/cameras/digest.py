@@ -22,7 +22,7 @@ def last_turn(now: datetime) -> datetime:
     return day.replace(hour=6 if 6 <= earlier.hour < 22 else 22, minute=0, second=0, microsecond=0)
 
 
-def digest(entries: Iterable[Entry], began: float, ended: float, now: datetime, *, several: bool) -> str:
+def digest(entries: Iterable[Entry], began: float, ended: float, now: datetime, *, several: bool, counted: bool = True) -> str:
     """Of the entries of that time, in the time zone of `now`. With `several` cameras, it says which."""
     visits, alerts, spells = Counter[tuple[str, str]](), Counter[str](), defaultdict[str, list[Entry]](list)
     for each in sorted(entries, key=lambda each: each.began):
@@ -37,7 +37,8 @@ def digest(entries: Iterable[Entry], began: float, ended: float, now: datetime, 
         else:
             spells["raincap was not watching"].append(each)
     people_first = sorted(visits.items(), key=lambda item: (item[0][0] != "person", -item[1]))
-    clauses = [", ".join(_counted(count, name) + where for (name, where), count in people_first) or "no visits"]
+    nobody = "no visits" if counted else "this model cannot count visits"
+    clauses = [", ".join(_counted(count, name) + where for (name, where), count in people_first) or nobody]
     clauses += [f"{_counted(count, 'alert')} for “{name}”" for name, count in alerts.items()]
     for subject, those in spells.items():
         verb = "has been" if any(each.lasting for each in those) else "was"

@@ -65,6 +65,7 @@ class History:
 
     def __init__(self, path: Path, titles: Mapping[str, str], days: float) -> None:
         self.trouble = ""  # in words, if something is missing from it
+        self.counts_visits = True  # A model with no detector does not.
         self._path, self._titles, self._days = path, titles, days
         self._lock, self._waiting = threading.Lock(), queue.Queue[Report | None](32)
         try:
@@ -161,6 +162,7 @@ class History:
 
     def _note(self, report: Report) -> None:
         row, visit = report.row, report.visit
+        self.counts_visits = bool(report.counts)
         event, now = row.get("event"), _seconds(row["time"]) + row.get("start", 0)
         if event in ("offline", "online") or report.sample:
             self._spell(report, "offline", "offline", now, holds=event == "offline")
@@ -168,15 +170,20 @@ class History:
             seen = {row.get("weather"), "flood" if row.get("tags", {}).get("flood", 0) >= THRESHOLD else None}
             for name in _SPELLS:
                 self._spell(report, "weather", name, now, holds=name in seen)
-        if visit:  # Its later reports bring its end, and a better picture and caption.
-            known = self._base.execute("SELECT id FROM entries WHERE visit = ?", (visit.id,)).fetchone()
-            began, ended = _seconds(visit.began), _seconds(visit.ended or row["time"])
-            entry = known[0] if known else self._insert("visit", row["camera"], visit.kind, began, ended, visit)
-            self._extend(entry, ended, lasting=not visit.ended and not _is_upload(report))
-            self._illustrate(entry, report)
+        if visit:
+            self._visit(report, visit, now)
         elif report.sample:
             for rule in (name for name in row.get("alerts", ()) if name not in _SPELLS):
                 self._illustrate(self._insert("alert", row["camera"], rule, now, now), report)
+
+    def _visit(self, report: Report, visit: Visit, now: float) -> None:
+        """Later reports bring its end and its best frame. One from after its end may show another visitor."""
+        began, ended = _seconds(visit.began), _seconds(visit.ended) if visit.ended else now
+        known = self._base.execute("SELECT id, lasting FROM entries WHERE visit = ?", (visit.id,)).fetchone()
+        entry, lasting = known or (self._insert("visit", report.row["camera"], visit.kind, began, began, visit), True)
+        self._extend(entry, ended, lasting=lasting and not visit.ended)
+        if not known or (report.row.get("caption") and now <= ended):
+            self._illustrate(entry, report)
 
     def _spell(self, report: Report, kind: str, name: str, now: float, *, holds: bool) -> None:
         """It lasts until a stream shows otherwise. An upload speaks only of its own moment."""
@@ -190,7 +197,7 @@ class History:
         if holds and not lasting and abs(now - ended) > (LULL if kind == "weather" else 0):
             entry = self._insert(kind, camera, name, now, now)
             self._illustrate(entry, report)
-        if holds != bool(lasting):
+        if (holds and not lasting) or (lasting and not holds and now >= ended):  # A slow caption may be out of date.
             self._extend(entry, now, lasting=holds and lasts)
 
     def _insert(self, kind: str, camera: str, name: str, began: float, ended: float, visit: Visit | None = None) -> Any:

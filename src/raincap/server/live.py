@@ -191,7 +191,7 @@ def timeline(
     start = since or last_turn(now if until > now.timestamp() else datetime.fromtimestamp(until, zone)).timestamp()
     told, found = search(start), search(since, words, most + 1)
     start = max(start, min([history.first, *(each.began for each in told)]))
-    summary = digest(told, start, until, now, several=len(live.cameras) > 1)
+    summary = digest(told, start, until, now, several=len(live.cameras) > 1, counted=history.counts_visits)
     return {
         "digest": summary if start <= min(until, now.timestamp()) else "raincap has no record of that time.",
         "entries": [each._asdict() | {"place": place(each.zone)} for each in found[:most]],
