@@ -22,7 +22,9 @@ def last_turn(now: datetime) -> datetime:
     return day.replace(hour=6 if 6 <= earlier.hour < 22 else 22, minute=0, second=0, microsecond=0)
 
 
-def digest(entries: Iterable[Entry], began: float, ended: float, now: datetime, *, several: bool, counted: bool = True) -> str:
+def digest(
+    entries: Iterable[Entry], began: float, ended: float, now: datetime, *, several: bool, counted: bool = True
+) -> str:
     """Of the entries of that time, in the time zone of `now`. With `several` cameras, it says which."""
     visits, alerts, spells = Counter[tuple[str, str]](), Counter[str](), defaultdict[str, list[Entry]](list)
     for each in sorted(entries, key=lambda each: each.began):

@@ -69,7 +69,7 @@ class History:
         self._path, self._titles, self._days = path, titles, days
         self._lock, self._waiting = threading.Lock(), queue.Queue[Report | None](32)
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
             path.touch(0o600)
             self._base = _connect(path)
         except (OSError, sqlite3.Error) as error:

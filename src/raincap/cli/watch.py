@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import fields
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -97,6 +98,9 @@ def watch(
     mqtt: Annotated[
         str | None, _alerts(metavar="URL", envvar="RAINCAP_MQTT", help="Publish to this broker, for Home Assistant.")
     ] = None,
+    check: Annotated[
+        bool, _alerts("--check", help="Save a frame of each camera, print its scores, send a test alert, and stop.")
+    ] = False,
     serve: Annotated[bool, typer.Option("--serve", help="Serve a page with the cameras and a timeline.")] = False,
     port: Port = 8000,
     host: Host = "127.0.0.1",
@@ -112,6 +116,7 @@ def watch(
     engine: common.EngineOption = common.DEFAULT_ENGINE,
 ) -> None:
     """Follow cameras, caption each whenever its scene changes, and send alerts."""
+    from raincap.cameras import checkup
     from raincap.cameras.config import Settings, gather
     from raincap.cameras.delivery import Delivery
     from raincap.cameras.loop import Watcher
@@ -122,6 +127,9 @@ def watch(
     settings = gather(sources or _sources_in(os.environ.get("RAINCAP_SOURCE", "")), flags, config)
     if events is None:  # A script that reads one camera from a pipe may count on a caption in every row.
         events = bool(len(settings.cameras) > 1 or config or output)
+    load = partial(raincap.load, settings.model, device=settings.device, speed=settings.speed, engine=settings.engine)
+    if check:
+        raise typer.Exit(0 if checkup.check(settings, load(), _show) else 1)
     if serve:
         guards = Guards(host, api_key, no_api_key, allowed_hosts=tuple(allow_host or ()), queue=8, max_body=8_000_000)
         for module in ("fastapi", "prometheus_client", "tomlkit", "uvicorn"):
@@ -136,9 +144,7 @@ def watch(
             closing(Watcher(settings.cameras, delivery.recall)) as watcher,
             serving_page(watcher, settings, config, guards, port) if serve else nullcontext() as history,
         ):
-            captioner = raincap.load(
-                settings.model, device=settings.device, speed=settings.speed, engine=settings.engine
-            )
+            captioner = load()
             with _on_terminate(watcher.stop):
                 for report in watcher.reports(captioner, count):
                     delivery.publish(report)

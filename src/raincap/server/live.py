@@ -3,6 +3,7 @@
 import io
 import math
 import threading
+import zlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -25,7 +26,7 @@ from raincap.server.guards import STATIC, BoundedJson, guarded_app
 from raincap.server.listening import WebServer, bind
 from raincap.server.options import Guards
 from raincap.server.prometheus import Metrics
-from raincap.system.storage import beside
+from raincap.system.storage import beside, state_folder
 
 router = APIRouter()
 json_router = APIRouter(route_class=BoundedJson)
@@ -52,7 +53,9 @@ def serving_page(
 ) -> Iterator[History]:
     """Serve in a thread, and yield the history, which wants every report."""
     titles = {name: _title(name, f"camera {number}") for number, name in enumerate(settings.cameras, 1)}
-    path = settings.history or beside(settings.output or config or Path("raincap"), "history")
+    identity = zlib.crc32(ascii(str(config.resolve()) if config else sorted(titles)).encode())
+    usual = state_folder() / f"{identity:08x}.history"
+    path = settings.history or (beside(settings.output, "history") if settings.output else usual)
     with bind(guards, port) as listener, closing(History(path, titles, settings.history_days)) as history:
         app = guarded_app([router, json_router], guards, Metrics())
         app.state.watched = Watched(watcher, history, dict(settings.cameras), titles, config)

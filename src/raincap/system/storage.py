@@ -169,6 +169,11 @@ def beside(output: Path, suffix: str) -> Path:
     return output.with_name(f".{stem}.{suffix}")
 
 
+def state_folder() -> Path:
+    """Where a run that has no output keeps what the next must know. It may not exist yet."""
+    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "raincap")  # noqa: PTH111
+
+
 @contextmanager
 def _holding(file: Path, output: Path) -> Iterator[None]:
     from filelock import FileLock, Timeout  # It imports asyncio, which `--help` need not wait for.

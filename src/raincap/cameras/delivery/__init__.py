@@ -3,7 +3,6 @@
 import io
 import json
 import logging
-import os
 import secrets
 import shutil
 import zlib
@@ -24,7 +23,7 @@ from raincap.cameras.delivery.webhook import Webhook
 from raincap.cameras.sources.samples import Mark
 from raincap.errors import UsageError, one_line
 from raincap.outputs.rows import Row
-from raincap.system.storage import NO_ROOM, beside, locked, write_atomically
+from raincap.system.storage import NO_ROOM, beside, locked, state_folder, write_atomically
 
 RESERVE, RESERVE_SHARE = 500_000_000, 0.05  # Saving leaves free these bytes or this share of the disk, if that is less.
 
@@ -167,7 +166,7 @@ def _lock_state(settings: Settings, stack: ExitStack) -> Path | None:
         return beside(settings.output.resolve(), "state")
     if not any(urls := [settings.webhook, settings.mqtt, *settings.notify]):
         return None
-    folder = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "raincap")  # noqa: PTH111
+    folder = state_folder()
     with suppress(OSError):
         folder.mkdir(0o700, parents=True, exist_ok=True)
         for run in range(100):  # Several may be going at once.
