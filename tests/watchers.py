@@ -24,9 +24,9 @@ from raincap.cameras.visits import Visit
 
 
 def upload(folder, name, colour, second=None):
-    """Whole at once, and with the time of change `second`."""
+    """Whole at once, and with the time of change `second`. Under another name it is another file, byte for byte."""
     folder.mkdir(exist_ok=True)
-    (folder / ".part").write_bytes(jpeg(colour))
+    (folder / ".part").write_bytes(jpeg(colour) + os.fsencode(name))
     if second is not None:
         os.utime(folder / ".part", (second, second))
     (folder / ".part").replace(folder / name)
