@@ -117,13 +117,13 @@ def test_the_rule_offline_fires_once_a_camera_has_stayed_away(tmp_path, monkeypa
     (gate := tmp_path / "gate").mkdir()
     with receiver() as server, watching(gate, when="offline", webhook=f"http://{server.host}") as rows:
         gate.rmdir()
-        until(lambda: rows)
+        until(lambda: len(rows) == 2)
         monkeypatch.setattr(camera_rows, "GRACE", 0)
         until(lambda: server.posts)
         gate.mkdir()
-        until(lambda: len(rows) == 3)
-    assert [(row["event"], "alerts" in row) for row in rows] == [("offline", 0), ("offline", 1), ("online", 0)]
-    assert server.posts == [rows[1]]
+        until(lambda: len(rows) == 4)
+    assert [row["event"] for row in rows] == ["error", "offline", "offline", "online"]
+    assert server.posts == [row for row in rows if "alerts" in row] == [rows[2]]
 
 
 def test_a_dead_receiver_costs_no_row_and_gets_them_all_in_order_after_a_restart(tmp_path, caplog):

@@ -105,9 +105,18 @@ def test_a_mistake_is_named_with_its_place_and_no_password(text, cause, tmp_path
     assert "s3cret" not in str(raised.value)
 
 
-def test_cameras_that_differ_only_in_a_secret_get_two_names():
-    names = list(gather([f"rtsp://127.0.0.1/live?channel={number}" for number in (1, 2)], {}).cameras)
-    assert names == ["rtsp://127.0.0.1/live?***", "rtsp://127.0.0.1/live?*** #2"]
+@pytest.mark.parametrize(
+    "form",
+    ["me:{password}@cam/{token}", "cam/live?pwd={password}&id={token}", "cam/user=me_password={password}_id={token}"],
+)
+def test_cameras_that_differ_only_in_a_secret_keep_their_names_in_any_order_and_with_a_new_password(form):
+    def names(tokens, password):
+        return list(gather(["rtsp://" + form.format(token=each, password=password) for each in tokens], {}).cameras)
+
+    tokens = ["5nPr7RCmueGTKMP7", "7PMKTGeumCR7rPn5"]
+    first = names(tokens, "s3cret")
+    assert len(first) == 2 and first == names(tokens[::-1], "an_other")[::-1]
+    assert not any(secret[:4] in name for secret in (*tokens, "s3cret") for name in first)
 
 
 def test_slugs_suit_a_topic_and_tell_names_apart():

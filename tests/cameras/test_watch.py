@@ -27,7 +27,7 @@ from watchers import captions, read_rows, receiver, watching
 
 import raincap
 from raincap.cameras import feeds
-from raincap.cameras.sources import certificates, folders, streams
+from raincap.cameras.sources import certificates, folders, name_among, streams
 from raincap.cameras.sources.samples import SourceOptions
 from raincap.video import VideoError, watch
 
@@ -296,8 +296,8 @@ def test_a_token_in_the_path_is_shown_nowhere_and_the_state_kept_under_it_goes_o
         url, other = old.replace("***", LOGIN), f"http://{LOGIN}@{server.host}/{token[::-1]}/a.jpg"
         with watching(other, url, when="flood", output=output, save=tmp_path, webhook=f"http://{phone.host}"):
             until(lambda: len(captions(read_rows(output))) == 2 and len(phone.posts) == 2)
-    name = old.replace(token, "***")
-    assert [post["message"] for post in phone.posts] == [f"{name} #2 (flood): blue", f"{name} (flood): blue"]
+    names = [name_among(each, [url, other]) for each in (url, other)]
+    assert [post["message"] for post in phone.posts] == [f"{name} (flood): blue" for name in names]
     kept = [f"{file} {file.read_bytes()}" for file in tmp_path.rglob("*") if file.is_file()]
     said = f"{kept} {phone.posts} {caplog.text}".lower()
     assert token.lower() not in said and token[::-1].lower() not in said

@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, TypeAda
 from pydantic.dataclasses import dataclass
 
 from raincap.cameras.rules import Rule, Seconds
-from raincap.cameras.sources import check_source, kind_of
+from raincap.cameras.sources import check_source, kind_of, name_among
 from raincap.cameras.sources.folders import Folder
 from raincap.cameras.sources.samples import SourceOptions
 from raincap.errors import RaincapError, UsageError
@@ -111,10 +111,10 @@ def gather(sources: Sequence[str], flags: Mapping[str, Any], config: Path | None
     tables = dict(general.pop("cameras", {}))
     for source in sources:
         check_source(source)
-        name = kind_of(source).name_of(source)
+        name = name_among(source, sources)
         if any(source == table["source"] for table in tables.values()):
             raise UsageError(f"{name} is given twice")
-        twins = (f"{name} #{number}" for number in range(2, len(tables) + 3))  # They may differ only in a secret.
+        twins = (f"{name} #{number}" for number in range(2, len(tables) + 3))  # They may differ only in a password.
         tables[next(each for each in (name, *twins) if each not in tables)] = {"source": source}
     if not tables:
         raise UsageError(

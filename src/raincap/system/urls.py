@@ -1,5 +1,6 @@
 """Addresses of cameras and receivers: checking them, and speaking of them without their secrets."""
 
+import hashlib
 import re
 from urllib.parse import quote, unquote, urlsplit
 
@@ -47,6 +48,13 @@ def public_name(address: str) -> str:
         if (name := part.rstrip("?/\\")) and "=" not in name and (secret_path or _is_token(name)):
             path[place] = part.replace(name, HIDDEN)
     return scheme + HIDDEN * (at >= 0) + host + "".join(path) + HIDDEN * bool(tail and shown)
+
+
+def fingerprint(url: str) -> str:
+    """Tells URLs apart that have one public name. It leaves out passwords, and is too short to give a token away."""
+    rest = re.sub(r"(?<=://)([^:/]*):.*@", r"\1@", url)
+    rest = re.sub(r"(pass|pw)[a-z]*=.*?(?=[&;]|_[a-z]+=|$)", "", rest, flags=re.IGNORECASE)
+    return hashlib.sha256(rest.encode(errors="surrogateescape")).hexdigest()[:4]
 
 
 def _is_token(name: str) -> bool:

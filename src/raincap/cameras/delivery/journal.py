@@ -121,7 +121,8 @@ class CameraJournal:
     def hide_tokens(self, sources: Mapping[str, str]) -> None:
         """Migrate a journal that calls cameras by URLs with tokens in them."""
         states, renamed = self._facts["cameras"], {}
-        for old in [name for name in states if "://" in name and name not in sources]:
+        olds = [name for name in states if "://" in name and name not in sources]
+        for old in sorted(olds, key=lambda name: (len(name), name)):  # "URL", "URL #2" and so on, as they were given
             url = re.escape(re.sub(r" #\d+$", "", old)).replace(re.escape(HIDDEN), ".*")
             heirs = (name for name, source in sources.items() if name not in states and re.fullmatch(url, source))
             if heir := next(heirs, None):

@@ -1,13 +1,14 @@
 """The kinds of live source, and which of them an address names."""
 
 import os
+from collections.abc import Sequence
 
 from raincap.cameras.sources.folders import Folder
 from raincap.cameras.sources.samples import Listener, Source, SourceOptions
 from raincap.cameras.sources.streams import Stream
 from raincap.cameras.sources.web import HttpStream
 from raincap.errors import UsageError
-from raincap.system.urls import check_url, public_name
+from raincap.system.urls import check_url, fingerprint, public_name
 from raincap.video.frames import VideoError
 
 
@@ -18,6 +19,13 @@ def kind_of(address: str) -> type[Source]:
         return HttpStream if url.startswith("http") else Stream
     is_webcam = address.isdecimal() or address.startswith(("webcam:", "/dev/video", "/dev/v4l/"))
     return Stream if is_webcam and not os.path.isdir(address) else Folder  # noqa: PTH112
+
+
+def name_among(address: str, addresses: Sequence[str]) -> str:
+    """What to call a camera that was given no name. Its state is kept under it, so their order must not matter."""
+    name = kind_of(address).name_of(address)
+    has_twin = "://" in address and any(other != address and public_name(other) == name for other in addresses)
+    return f"{name} ({fingerprint(address)})" if has_twin else name
 
 
 def check_source(address: str, *, may_be_missing: bool = False) -> None:
