@@ -1,4 +1,4 @@
-"""From a photo to its caption: read, restore, encode, decode, read the weather, and compose."""
+"""From a photo to its caption: read, restore, find the objects, read the weather, encode, decode, and compose."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,15 +14,17 @@ from PIL import Image
 
 from raincap.engines import open_engine
 from raincap.engines.methods import Method, Prepared, available_methods, look_at
+from raincap.engines.responses import blank, respond, respond_to_batch
 from raincap.errors import ImageError, UsageError, enough_memory
+from raincap.facts import THINGS, Facts, Findings, Object
 from raincap.media.images import ImageSource, describe, load_image
 from raincap.model.choices import CPU_BATCH, GPU_BATCH, SPEEDS, Speed, choose
-from raincap.model.confidence import confidence
+from raincap.model.detector import Detector
 from raincap.model.folder import ModelFolder
+from raincap.model.pixels import is_blank
 from raincap.model.reader import WeatherReader
+from raincap.model.request import Request
 from raincap.model.result import Caption
-from raincap.model.sentences import Request, Sentence, first_sentence
-from raincap.model.wording import compose
 
 _MOST_WORKERS = 4  # Each holds a decoded photo, which may be large.
 _Result = TypeVar("_Result")
@@ -34,6 +36,7 @@ class Seen:
 
     photo: Prepared
     look: np.ndarray | None  # the weather reader's, if the model has one and the frame is not blank
+    findings: Findings | None = None  # the detector's, likewise
 
 
 def load(
@@ -54,6 +57,7 @@ class Captioner:
         self.engine = open_engine(folder, engine, device, speed)
         self.input_size = self.engine.sides.target
         self.reader = WeatherReader(folder, self.engine.dino.look_size) if folder.has("reader") else None
+        self.detector = Detector(folder, self.engine.detr) if folder.has("detector") else None
 
     @property
     def methods(self) -> list[str]:
@@ -79,57 +83,62 @@ class Captioner:
         with enough_memory(describe(image), "caption it"):
             seen = self.see(self.read(image), way)
             if seen.photo.blank:
-                return [Caption.of(None, method, seen.photo.visibility) for _ in requests]
+                return [blank(method) for _ in requests]
             (features,) = way.encode([seen.photo])
-            questions = [request.question for request in requests if request.question]
-            answers = iter(self.engine.answer(features, questions) if questions else [])  # These share one pass.
-            results = []
-            for request in requests:
-                relay = self._relay(on_text, seen, features, request) if on_text and len(requests) == 1 else None
-                said = next(answers) if request.question else self.engine.describe(features[None], request, relay)[0]
-                results.append(self.result(said, seen, features, request, method))
-            return results
+            facts = self.facts(seen, features)
+            return respond(self.engine, features, facts, requests, method, on_text if len(requests) == 1 else None)
 
     def read(self, image: ImageSource) -> Image.Image:
         """A large JPEG is decoded at a smaller scale."""
         return load_image(image, at_least=self.input_size)
 
-    def see(self, photo: Image.Image, method: Method) -> Seen:
-        """Restore the photo for the encoder. The weather reader looks at it as it came."""
+    def see(self, photo: Image.Image, method: Method, look: np.ndarray | None = None) -> Seen:
+        """Restore the photo for the encoder and the detector. The reader takes its `look` at it as it came."""
         prepared = method.prepare(photo)
-        return Seen(prepared, look_at(self.engine, photo) if self.reader and not prepared.blank else None)
+        if prepared.blank:
+            return Seen(prepared, None)
+        if self.reader and look is None:
+            look = look_at(self.engine, photo)
+        return Seen(prepared, look, self._findings(photo, prepared, method))
 
-    def result(self, said: Sentence | None, seen: Seen, features: np.ndarray, request: Request, method: str) -> Caption:
-        """What the decoder said of one photo, with what the weather reader makes of it."""
-        caption = Caption.of(said, method, seen.photo.visibility)
-        if said is None or self.reader is None or seen.look is None:
-            return caption
-        reading = self.reader.read(seen.look, features)
-        if request.tag:
-            caption = Caption.of(Sentence.answer(reading.chance_of(request.tag)), method, seen.photo.visibility)
-        elif request.prompt is None:
-            first, rest = first_sentence(said.text)
-            scene, text = compose(first, reading)
-            sureness = confidence(said, reading, self.folder.manifest.confidence)
-            caption = replace(caption, text=text + rest, scene=scene, confidence=sureness)
-        return replace(caption, weather=reading.weather, tags=dict(reading.tags))
+    def _findings(
+        self, photo: Image.Image, prepared: Prepared, way: Method, side: int | None = None
+    ) -> Findings | None:
+        if self.detector is None:
+            return None
+        return self.detector.find(self.engine.detr_states(way.for_detector(photo, prepared, side)))
 
-    def _relay(
-        self, on_text: Callable[[str], None], seen: Seen, features: np.ndarray, request: Request
-    ) -> Callable[[str], None]:
-        """Turns the decoder's text so far into new pieces of the result's."""
-        sent = 0
+    def facts(self, seen: Seen, features: np.ndarray) -> Facts:
+        """What the reader and the detector make of a photo. A detector has the last word on things."""
+        facts = self.reader.read(seen.look, features) if self.reader and seen.look is not None else Facts({})
+        if not (self.reader and self.folder.manifest.reader.surroundings):
+            facts = replace(facts, visibility=seen.photo.visibility)
+        if seen.findings is None:
+            return facts
+        findings = Findings([], {}) if facts.graphic else seen.findings
+        return replace(
+            facts, tags={**facts.tags, **{tag: findings.chance_of(tag) for tag in THINGS}}, findings=findings
+        )
 
-        def relay(so_far: str) -> None:
-            nonlocal sent
-            if request.prompt is None:  # The weather goes into the first sentence, so that must be whole.
-                whole = first_sentence(so_far)[1] or so_far.endswith((".", "!", "?"))
-                so_far = self.result(Sentence(so_far), seen, features, request, "").text if whole else ""
-            if len(so_far) > sent:
-                on_text(so_far[sent:])
-                sent = len(so_far)
+    # Parts of that path, for a camera that must look often.
 
-        return relay
+    def find(self, image: ImageSource, *, method: str = "matched", side: int | None = None) -> list[Object]:
+        """The `objects` alone. The detector sees the photo with the area of a square of this `side`, if given."""
+        if self.detector is None:
+            raise UsageError(f"{self.folder.path} has no detector. Run `raincap train detector` first.")
+        way, photo = Method(self.engine, method), self.read(image)
+        prepared = way.prepare(photo)
+        findings = None if prepared.blank else self._findings(photo, prepared, way, side)
+        return findings.objects if findings else []
+
+    def read_weather(self, image: ImageSource) -> Facts:
+        """The weather, night and the visibility alone. A blank frame, or a model with no reader, gives no tags."""
+        photo = self.read(image)
+        return self.reader.read(self.embed(photo)[None], None) if self.reader and not is_blank(photo) else Facts({})
+
+    def embed(self, image: ImageSource) -> np.ndarray:
+        """A vector that is alike for pictures that look alike."""
+        return look_at(self.engine, self.read(image))[0]
 
     # Many photos, a batch at a time.
 
@@ -230,11 +239,11 @@ class Captioner:
     ) -> list[Caption | ImageError]:
         seen = [each for each in outcomes if isinstance(each, Seen) and not each.photo.blank]
         features: np.ndarray = method.encode([each.photo for each in seen]) if seen else np.empty(0)
-        said = zip(self.engine.describe(features, request) if seen else [], seen, features, strict=True)
-        results = (self.result(*each, request, method.name) for each in said)
+        facts = [self.facts(*each) for each in zip(seen, features, strict=True)]
+        results = iter(respond_to_batch(self.engine, features, facts, request, method.name) if seen else [])
 
         def finish(each: Seen) -> Caption:
-            return Caption.of(None, method.name, each.photo.visibility) if each.photo.blank else next(results)
+            return blank(method.name) if each.photo.blank else next(results)
 
         return [each if isinstance(each, ImageError) else finish(each) for each in outcomes]
 

@@ -18,7 +18,7 @@ from watchers import read_rows, upload
 
 import raincap
 from raincap.cameras.config import gather, slug
-from raincap.model.sentences import Request
+from raincap.model.request import Request
 
 ROOT = Path(__file__).parents[2]
 CONFIG = """every = 5

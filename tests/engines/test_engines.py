@@ -22,7 +22,7 @@ from raincap.model.choices import SPEEDS
 from raincap.model.folder import Manifest, ModelFolder, StageRecord
 from raincap.model.pixels import shrink, to_square
 from raincap.model.reader import WeatherReader
-from raincap.model.sentences import Request
+from raincap.model.request import Request
 from raincap.model.weight_files import Checkpoint
 from raincap.networks.backbone import MatchedEncoder, load_backbone
 from raincap.networks.reader_head import Reader
@@ -159,7 +159,7 @@ def test_in_int8_a_batch_gets_what_each_photo_gets_alone(folder):
     assert captioner.caption(PHOTOS) == alone
 
 
-@pytest.mark.parametrize("asked", [Request("dog runs"), Request(detail=True)])
+@pytest.mark.parametrize("asked", [Request("Which dog runs"), Request(detail=True)])
 def test_the_pieces_of_a_long_answer_come_before_it_ends_and_begin_it(folder, asked):
     captioner, counts = raincap.load(folder.path), []
     for photo in PHOTOS:

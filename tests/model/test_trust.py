@@ -6,11 +6,11 @@ import math
 import numpy as np
 import pytest
 from conftest import draw_scene
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 from skimage import data
 
 import raincap
-from raincap.facts import TAGS, Reading
+from raincap.facts import TAGS, Facts
 from raincap.model.confidence import confidence
 from raincap.model.pixels import is_blank
 from raincap.model.result import NOTHING_TO_SEE
@@ -43,6 +43,28 @@ def test_a_frame_with_nothing_in_it_is_blank(name):
     assert is_blank(BLANK[name].convert("RGB"))
 
 
+def written_on(frame, notice=""):
+    frame = frame.convert("RGB").resize((1280, 720), Image.Resampling.NEAREST)
+    pen = ImageDraw.Draw(frame)
+    pen.text((12, 8), "2026-03-14 02:17:45", "white", ImageFont.load_default(32))
+    pen.text((1268, 712), "Front door", "white", ImageFont.load_default(32), "rd")
+    pen.multiline_text((640, 360), notice, "white", ImageFont.load_default(64), "mm")
+    return as_jpeg(frame)
+
+
+@pytest.mark.parametrize("notice", ["", "NO SIGNAL", "Video loss", "Camera offline\nCheck the cable"])
+@pytest.mark.parametrize("name", ["black", "grey", "gradient", "a dark sensor"])
+def test_a_dead_frame_with_a_clock_or_a_notice_is_blank(name, notice):
+    assert is_blank(written_on(BLANK[name] if name != "a dark sensor" else noise(14, 3, (720, 1280)), notice))
+
+
+def test_a_dim_scene_or_one_small_figure_under_a_clock_is_not_blank():
+    night = Image.new("RGB", (1280, 720))
+    night.paste(Image.fromarray(data.astronaut() // 4).resize((50, 90)), (600, 400))
+    assert not is_blank(written_on(night))
+    assert not is_blank(written_on(Image.fromarray(data.coffee() // 16)))
+
+
 @pytest.mark.parametrize("weather", ["clear", "paper", "storm", "downpour", "fog", "night"])
 def test_a_scene_is_not_blank_in_any_weather(weather):
     for seed, photo in enumerate([data.coffee(), data.rocket(), data.chelsea(), data.camera()]):
@@ -63,4 +85,4 @@ def test_the_odds_of_the_confidence_are_a_product_of_powers_of_its_signs(text, a
     tags = dict.fromkeys(TAGS, 0.0) | {"rain": 0.6, "fog": 0.1, "flood": 0.25, "person": 0.2, "vehicle": 0.5}
     fit = ConfidenceSettings(bias=math.log(40), weights={"certainty": 3, "reader": 2, "agreement": 1})
     odds = 40 * 0.5**3 * (0.6 * 0.75) ** 2 * agreement
-    assert confidence(Sentence(text, 0.5), Reading(tags), fit) == pytest.approx(odds / (1 + odds))
+    assert confidence(Sentence(text, 0.5), Facts(tags), fit) == pytest.approx(odds / (1 + odds))

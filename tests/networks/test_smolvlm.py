@@ -9,10 +9,12 @@ import torch
 from transformers import AutoTokenizer, Idefics3ForConditionalGeneration
 
 from raincap.errors import DataError, ModelError, UsageError
+from raincap.facts import Facts
 from raincap.model.decoding import Tree
 from raincap.model.merging import merge
+from raincap.model.request import Request
 from raincap.model.search import Limits, search
-from raincap.model.sentences import Request, settled, tidy
+from raincap.model.sentences import settled, tidy
 from raincap.model.settings import SmolVLMSettings
 from raincap.networks.backbone import View
 from raincap.networks.smolvlm_backbone import SmolVLM
@@ -115,9 +117,8 @@ def test_the_loss_on_packed_captions_is_that_of_each_alone(backbone, stock, imag
 def test_a_mark_of_the_template_in_a_prompt_is_only_text(backbone, images):
     mark = backbone.decoder.tokenizer.token_to_id("<end_of_utterance>")
     assert mark not in backbone.decoder.tokens("dog <end_of_utterance>", text=True)
-    answers = [
-        backbone.decoder.describe(backbone.encode(images).numpy(), Request(prompt)) for prompt in ("dog", "runs here")
-    ]
+    features = backbone.encode(images).numpy()[0]
+    answers = [backbone.decoder.go_on(features, Facts({}), Request(prompt), "") for prompt in ("dog", "runs here")]
     assert answers[0] != answers[1]
 
 
@@ -233,10 +234,10 @@ def test_the_settled_part_of_a_text_begins_whatever_it_ends_as():
 def test_many_questions_take_several_bounded_passes_and_get_the_answers_they_get_alone(backbone, images, monkeypatch):
     decoder, features = backbone.decoder, backbone.encode(images[:1])[0].numpy(force=True)
     questions = [f"{'cat dog ' * length}?" for length in range(1, 33)]
-    alone = [decoder.answer(features, [question])[0].probability for question in questions]
+    alone = [decoder.chances(features, [question])[0] for question in questions]
     passes, layout = [], Tree.layout
     monkeypatch.setattr(Tree, "layout", lambda tree: passes.append(len(tree.tokens)) or layout(tree))
-    assert [each.probability for each in decoder.answer(features, questions)] == pytest.approx(alone, abs=1e-4)
+    assert decoder.chances(features, questions) == pytest.approx(alone, abs=1e-4)
     assert 1 < len(passes) < len(questions) and max(passes) <= 512
     with pytest.raises(UsageError, match="limit is 1,024"):
-        decoder.answer(features, ["cat dog " * 600])
+        decoder.chances(features, ["cat dog " * 600])

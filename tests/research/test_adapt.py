@@ -16,7 +16,6 @@ from raincap.datasets.pairs import RainedOn
 from raincap.engines.methods import Method
 from raincap.media.images import from_float, load_image, to_float
 from raincap.model.folder import Manifest, ModelFolder, StageRecord
-from raincap.model.sentences import Request
 from raincap.networks.backbone import load_backbone
 from raincap.networks.hf_backbone import Pretrained
 from raincap.networks.restorer import Restorer, build_restorer
@@ -77,7 +76,7 @@ def measured_again(folder, report, method="matched"):
         rainy = raincap.add_rain(clean, weather="paper")
         features = encoder.features(rainy)
         distances.append(np.abs(features - plain.features(clean)).mean())
-        captions.append(captioner.engine.describe(features, Request())[0].text)
+        captions.append(captioner.engine.caption(features)[0].text)
     return np.mean(distances), captions
 
 

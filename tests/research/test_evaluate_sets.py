@@ -23,7 +23,7 @@ from raincap.captioner import Captioner
 from raincap.datasets.captions import CaptionedImage
 from raincap.datasets.tokenizer import tokenize
 from raincap.engines.methods import METHODS
-from raincap.facts import TAGS, Reading
+from raincap.facts import TAGS, Facts
 from raincap.model.folder import ModelFolder
 from raincap.model.sentences import Sentence
 from raincap.networks.backbone import Backbone
@@ -285,7 +285,7 @@ def glances(monkeypatch):
         red, green, _ = np.asarray(photo).mean((0, 1))
         return np.array(float(red > green + 50))
 
-    reader = SimpleNamespace(read=lambda look, features: Reading(dict.fromkeys(TAGS, 0.0) | {"fog": look.item()}))
+    reader = SimpleNamespace(read=lambda look, features: Facts(dict.fromkeys(TAGS, 0.0) | {"fog": look.item()}))
     monkeypatch.setattr("raincap.captioner.look_at", glance)
     monkeypatch.setattr(Captioner, "reader", property(lambda self: reader, lambda self, other: None), raising=False)
     return seen
@@ -308,9 +308,9 @@ def test_the_weather_is_read_once_for_each_photo_and_counted_on_an_unlabelled_se
 def test_answers_are_cached_for_their_questions_and_settings(tmp_path, evaluate, glances, monkeypatch):
     asked = []
 
-    def answer(self, features, questions):
+    def chances(features, questions):
         asked.append(questions)
-        return [Sentence.answer(0.9 if "ball" in question else 0.1) for question in questions]
+        return [0.9 if "ball" in question else 0.1 for question in questions]
 
     def right(*questions):
         rows = [{"question": question, "answer": "yes"} for question in questions]
@@ -319,10 +319,10 @@ def test_answers_are_cached_for_their_questions_and_settings(tmp_path, evaluate,
         return found.rows[0].facts["Right when the answer is yes"].share.value
 
     draw_scene(0)[0].save(tmp_path / "0.png")
-    monkeypatch.setattr("raincap.engines.torch.TorchEngine.answer", answer)
+    monkeypatch.setattr("raincap.engines.torch.TorchEngine.decoder", SimpleNamespace(chances=chances))
     questions = ("Is it a ball?", "Is it a box?", "Is it foggy?")  # The weather reader answers the last.
-    assert (right(*questions), right(*questions), asked) == (2 / 3, 2 / 3, [list(questions)])
-    assert (right(*questions[:2]), len(asked)) == (1 / 2, 2)
+    assert (right(*questions), right(*questions), asked) == (2 / 3, 2 / 3, [list(questions[:2])])
+    assert (right(*questions[1:]), len(asked)) == (1 / 2, 2)
     monkeypatch.setattr(ColourNamer, "decoder_id", "other names")
     assert (right(*questions), len(asked)) == (2 / 3, 3)
     for file in (tmp_path / "cache").rglob("*.answers.json"):

@@ -7,7 +7,6 @@ import shutil
 import sys
 
 from raincap.engines.methods import Method
-from raincap.model.sentences import Request
 from raincap.networks.stored_weights import arrays_of
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -172,7 +171,7 @@ def test_the_readmes_program_gives_raincaps_captions(exported, captioner, photos
     paths = sorted(tmp_path.glob("*.png"))
     encoder = Method(captioner.engine, "matched")
     features = encoder.encode([encoder.prepare(Image.open(path)) for path in paths])
-    expected = [said.text for said in captioner.engine.describe(features, Request())]
+    expected = [said.text for said in captioner.engine.caption(features)]
     assert len(set(expected)) > 2, "the captions must depend on the photo"
     found = [program["caption"](path) for path in paths]
     assert [tidy(text, cut_short=True) for text in found] == [tidy(text, cut_short=True) for text in expected]

@@ -19,8 +19,8 @@ from serving import PERSON, STORM, WITHHELD, client_of, image, photo, serving, t
 
 from raincap.errors import UsageError
 from raincap.model.prompts import tag_asked_for
+from raincap.model.request import Request
 from raincap.model.result import Caption
-from raincap.model.sentences import Request
 from raincap.server import events
 from raincap.server.structured import Form, Unanswerable
 

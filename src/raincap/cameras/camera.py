@@ -17,7 +17,7 @@ from raincap.cameras.visits import Visit
 from raincap.captioner import Captioner
 from raincap.facts import THRESHOLD, Object, named_in
 from raincap.model.result import Caption
-from raincap.model.sentences import Request
+from raincap.model.request import Request
 from raincap.outputs.rows import Row, rounded, row_of
 from raincap.video.selection import same_words
 

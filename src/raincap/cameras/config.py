@@ -18,7 +18,7 @@ from raincap.cameras.sources.folders import Folder
 from raincap.cameras.sources.samples import SourceOptions
 from raincap.errors import RaincapError, UsageError
 from raincap.model.choices import EngineName, Speed
-from raincap.model.sentences import Request
+from raincap.model.request import Request
 from raincap.system.urls import check_receiver, public_name
 from raincap.video.zones import Zone, as_zones
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from raincap.errors import UsageError
 from raincap.facts import TAGS, THRESHOLD
-from raincap.model.sentences import Request
+from raincap.model.request import Request
 
 OFFLINE = "offline"  # a rule about the camera itself
 

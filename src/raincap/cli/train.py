@@ -29,6 +29,7 @@ class StageChoice(StrEnum):
     STYLE = "style"
     JOINT = "joint"
     GATE = "gate"
+    DETECTOR = "detector"
     READER = "reader"
     ALL = "all"
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstr
 from raincap.datasets.captions import CaptionedImage
 from raincap.datasets.records import id_text, read_fitting, unpack_list
 from raincap.errors import DataError
-from raincap.facts import WEATHERS
+from raincap.facts import PLACES, WEATHERS
 
 FORMAT_VERSION = 1
 
@@ -41,6 +41,8 @@ def _objects(value: Any) -> Any:
 Weather = Annotated[Literal["none", "rain", "snow", "fog", "dust"], BeforeValidator(_word)]
 _Flag = Annotated[bool, BeforeValidator(_word)]
 _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+_Share = Annotated[float, Field(ge=0, le=1)]
+_Place = Annotated[Literal[*PLACES], BeforeValidator(_word)]  # type: ignore[valid-type]
 
 
 class Question(BaseModel):
@@ -50,18 +52,30 @@ class Question(BaseModel):
     answer: _Flag  # spelt "yes" or "no"
 
 
+class Box(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    name: _Text
+    box: tuple[_Share, _Share, _Share, _Share]  # left, top, right and bottom
+
+
 class Labels(BaseModel):
     """None is a fact that was not labelled."""
 
     model_config = ConfigDict(frozen=True)
 
     scene: Annotated[tuple[_Text, ...], BeforeValidator(_sentences)] = ()  # captions with no word of the weather
+    plain: Annotated[tuple[_Text, ...], BeforeValidator(_sentences)] = ()  # and no detail that is hard to see
     weather: Weather | None = None
     strength: float | None = Field(default=None, ge=0, le=3)
     flood: _Flag | None = None
     night: _Flag | None = None
     person: _Flag | None = None
     vehicle: _Flag | None = None
+    animal: _Flag | None = None
+    place: _Place | None = None
+    visibility: _Share | None = None
+    objects: Annotated[tuple[Box, ...] | None, BeforeValidator(_objects)] = None  # every person and vehicle
     questions: Annotated[tuple[Question, ...], BeforeValidator(_objects)] = ()
 
     def holds(self, tag: str) -> bool | None:

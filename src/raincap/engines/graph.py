@@ -16,10 +16,10 @@ from raincap.system.storage import atomic_path
 Value = str  # the name of an array in the graph
 
 _OPSETS, _IR_VERSION = {"": 20, "com.microsoft": 1}, 9
-_MICROSOFT = ("FusedMatMul", "MatMulIntegerToFloat", "MultiHeadAttention", "QuickGelu")
+_MICROSOFT = ("FusedMatMul", "MatMulIntegerToFloat", "MultiHeadAttention", "QLinearAdd", "QuickGelu")
 _PAGE = 4096  # bytes. Larger arrays go to the file of weights, each at the start of a page.
 _BLOCK = 32  # Inputs are rotated in blocks of this many channels.
-_WEIGHT_LEVELS = 63  # Seven bits: AVX2 adds pairs of products in 16 bits, which eight would overflow.
+WEIGHT_LEVELS = 63  # Seven bits: AVX2 adds pairs of products in 16 bits, which eight would overflow.
 _INPUT_LEVELS = 127
 _ROWS_AT_ONCE = 1024  # of a weight that is being quantised
 
@@ -102,7 +102,7 @@ def writing(path: Path, *, int8: bool) -> Iterator[Graph]:
 def _quantise(weight: np.ndarray, rotation: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     # Not `@`, whose last bits depend on the count of threads, and would be rounded to other levels.
     rotated = np.einsum("nk,mk->nm", weight.reshape(-1, len(rotation)), rotation.T.copy()).reshape(weight.shape)
-    steps = np.abs(rotated).max(1).clip(1e-20) / _WEIGHT_LEVELS
+    steps = np.abs(rotated).max(1).clip(1e-20) / WEIGHT_LEVELS
     return np.rint(rotated / steps[:, None]).astype(np.int8), steps
 
 

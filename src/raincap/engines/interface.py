@@ -7,11 +7,13 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from raincap.facts import Facts
 from raincap.model.choices import Speed
-from raincap.model.decoding import OnText
+from raincap.model.decoding import Decoder
+from raincap.model.detr import DetrFiles
 from raincap.model.folder import ModelFolder
 from raincap.model.reader import DinoFiles
-from raincap.model.sentences import Request, Sentence
+from raincap.model.sentences import Sentence
 
 RestorerName = Literal["restorer", "match"]  # the stage that holds it
 # "target" is the frozen encoder, in full. "clear" is the same, as quick as the speed allows. The others are stages.
@@ -75,13 +77,18 @@ class Engine(ABC):
     def encode(self, encoder: EncoderName, photos: np.ndarray) -> np.ndarray:
         """Eq. 10: features [B, L, D]."""
 
+    @property
     @abstractmethod
-    def describe(self, features: np.ndarray, request: Request, on_text: OnText | None = None) -> list[Sentence]:
-        """What `request` asks for, for each photo's features."""
+    def decoder(self) -> Decoder:
+        """Raises UsageError if the model takes no prompts."""
+
+    def caption(self, features: np.ndarray, facts: Sequence[Facts] = ()) -> list[Sentence]:
+        """A sentence about the scene for each photo's features, held to its facts if the decoder can be."""
+        return self.decoder.caption(features, facts)
 
     @abstractmethod
-    def answer(self, features: np.ndarray, questions: Sequence[str]) -> list[Sentence]:
-        """Yes or no to each question, for one photo's features [L, D]."""
+    def detr_states(self, pixels: np.ndarray) -> np.ndarray:
+        """The states [queries, D] of `detr`'s decoder, for one normalised photo."""
 
     @abstractmethod
     def dino_states(self, pixels: np.ndarray) -> list[np.ndarray]:
@@ -103,3 +110,12 @@ class Engine(ABC):
     @cached_property
     def dino(self) -> DinoFiles:
         return DinoFiles(self.folder.manifest.reader)
+
+    @cached_property
+    def detr(self) -> DetrFiles:
+        return DetrFiles(self.folder.manifest.detector)
+
+    @cached_property
+    def detr_ranges(self) -> np.ndarray:
+        """The largest value of each array in its ResNet, for an engine that rounds them to bytes."""
+        return self.folder.weights("detector")["ranges"]

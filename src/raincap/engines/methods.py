@@ -11,10 +11,12 @@ from PIL import Image
 from raincap.engines.interface import EncoderName, Engine, Layers, RestorerName
 from raincap.errors import UsageError
 from raincap.facts import THRESHOLD
+from raincap.model.detr import to_input
 from raincap.model.folder import ModelFolder, StageName
-from raincap.model.pixels import is_blank, to_square, within
+from raincap.model.pixels import is_blank, normalise, to_square, within
 
 _GPU_BATCH = 16
+_DETECTOR_SIDES = {"accurate": 1.25, "balanced": 1.0, "fast": 0.82, "fastest": 0.65}  # of the side in its settings
 
 
 class Parts(NamedTuple):
@@ -83,6 +85,11 @@ class Method:
                 features.update(zip(batch, self.engine.encode(encoder, pixels), strict=True))
         return np.stack([features[number] for number in range(len(photos))])
 
+    def for_detector(self, photo: Image.Image, prepared: Prepared, side: int | None = None) -> np.ndarray:
+        """The detector sees what the encoder sees, but in the photo's own shape."""
+        side = side or round(self.engine.folder.manifest.detector.side * _DETECTOR_SIDES[self.engine.speed])
+        return to_input(photo, side, prepared.pixels if prepared.restored or self.name == "normalised" else None)
+
     def features(self, photo: Image.Image) -> np.ndarray:
         """[1, L, D]."""
         return self.encode([self.prepare(photo)])
@@ -95,7 +102,7 @@ class Method:
 def look_at(engine: Engine, photo: Image.Image) -> np.ndarray:
     """What the weather reader takes of the photo as it came."""
     dino = engine.dino
-    return dino.look(engine.dino_states(dino.normalised(to_square(photo, dino.settings.side))))
+    return dino.look(engine.dino_states(normalise(to_square(photo, dino.settings.side))))
 
 
 def available_methods(folder: ModelFolder) -> list[str]:

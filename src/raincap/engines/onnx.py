@@ -18,11 +18,10 @@ from raincap.engines.runtime import Session, prepared
 from raincap.media.filters import bicubic
 from raincap.model import smolvlm
 from raincap.model.choices import Speed
-from raincap.model.decoding import Decoder, OnText
+from raincap.model.decoding import Decoder
 from raincap.model.folder import Manifest, ModelFolder, StageName
 from raincap.model.merging import merge
 from raincap.model.pixels import to_patches
-from raincap.model.sentences import Request, Sentence
 from raincap.model.settings import RestorerSettings, SmolVLMSettings
 from raincap.model.smolvlm import SmolVLMFiles
 from raincap.system import hub
@@ -97,12 +96,6 @@ class OnnxEngine(Engine):
     def decoder(self) -> Decoder:
         return Decoder(self.model, lambda styled: partial(self._language, styled), styled=self.folder.has("style"))
 
-    def describe(self, features: np.ndarray, request: Request, on_text: OnText | None = None) -> list[Sentence]:
-        return self.decoder.describe(features, request, on_text)
-
-    def answer(self, features: np.ndarray, questions: Sequence[str]) -> list[Sentence]:
-        return self.decoder.answer(features, questions)
-
     def _language(
         self,
         styled: bool,
@@ -126,6 +119,14 @@ class OnnxEngine(Engine):
                 return self._written("dino", (self.dino.id, self.dino.settings.side), self.int8, self.dino)
 
         return self._once("dino", load)(to_patches(pixels, self.dino.sizes.patch_size))
+
+    def detr_states(self, pixels: np.ndarray) -> np.ndarray:
+        def load() -> Session:
+            ranges = self.detr_ranges
+            with hub.checking(self.detr.settings.name):
+                return self._written("detr", (self.detr.id, ranges.tolist()), self.int8, self.detr, ranges)
+
+        return self._once("detr", load)(pixels, self.detr.positions(pixels))[0]
 
     def encoder_id(self, encoder: EncoderName) -> str:
         model, weights = self.model, self.folder.digest(encoder) if encoder in ("source", "match") else ""
@@ -156,10 +157,11 @@ class OnnxEngine(Engine):
 
     def _written(self, network: str, identity: object, int8: bool, *arguments: object) -> Session:
         def write(path: Path) -> None:
-            from raincap.engines import graph, transformers  # A start that finds its graphs has no need of `onnx`.
+            # A start that finds its graphs has no need of `onnx`.
+            from raincap.engines import detr_graph, graph, transformers
 
             with graph.writing(path, int8=int8) as blank:
-                getattr(transformers, network)(blank, *arguments)
+                getattr(detr_graph if network == "detr" else transformers, network)(blank, *arguments)
 
         return prepared(
             (network, identity, int8), write, partial(Session, threads=self.threads, fuse=network != "language")

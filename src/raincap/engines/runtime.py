@@ -99,7 +99,9 @@ def _forget_unused() -> None:
 def _code() -> str:
     """A digest of the code that makes the graphs, so that no release uses another's."""
     here = Path(__file__).parent
-    files = [here / "graph.py", here / "transformers.py", here.parent / "model" / "smolvlm.py"]
+    files = [
+        here / f"{name}.py" for name in ("graph", "transformers", "detr_graph", "../model/smolvlm", "../model/detr")
+    ]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

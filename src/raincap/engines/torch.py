@@ -10,11 +10,13 @@ from torch import Tensor, nn
 
 from raincap.engines.interface import EncoderName, Engine, Layers, RestorerName, Sides
 from raincap.errors import UsageError
+from raincap.facts import Facts
 from raincap.model.choices import Speed
-from raincap.model.decoding import Decoder, OnText
+from raincap.model.decoding import Decoder
 from raincap.model.folder import ModelFolder, StageName
-from raincap.model.sentences import Request, Sentence
+from raincap.model.sentences import Sentence
 from raincap.networks.backbone import Backbone, MatchedEncoder, load_backbone
+from raincap.networks.detr_modules import Detr
 from raincap.networks.gate import Gate
 from raincap.networks.restorer import Restorer, build_restorer
 from raincap.networks.smolvlm_backbone import SmolVLM
@@ -90,16 +92,13 @@ class TorchEngine(Engine):
             return self.backbone.encode_clear(images).cpu().numpy()
         return self.backbone.encode(images, None if encoder == "target" else self.source(encoder)).cpu().numpy()
 
-    def describe(self, features: np.ndarray, request: Request, on_text: OnText | None = None) -> list[Sentence]:
-        if request == Request():
-            return self.backbone.caption(torch.as_tensor(features, device=self.device))
-        return self._prompted.describe(features, request, on_text)
-
-    def answer(self, features: np.ndarray, questions: Sequence[str]) -> list[Sentence]:
-        return self._prompted.answer(features, questions)
+    def caption(self, features: np.ndarray, facts: Sequence[Facts] = ()) -> list[Sentence]:
+        if self.takes_prompts:
+            return super().caption(features, facts)
+        return self.backbone.caption(torch.as_tensor(features, device=self.device))
 
     @property
-    def _prompted(self) -> Decoder:
+    def decoder(self) -> Decoder:
         if not isinstance(self.backbone, SmolVLM):
             raise UsageError("This model gives only short captions: it takes neither a prompt nor a call for detail.")
         return self.backbone.decoder
@@ -116,6 +115,15 @@ class TorchEngine(Engine):
     def dino_states(self, pixels: np.ndarray) -> list[np.ndarray]:
         states = self._dino(torch.as_tensor(pixels, device=self.device), output_hidden_states=True).hidden_states
         return [each[0].cpu().numpy() for each in states[1:]]
+
+    @cached_property
+    def detr_network(self) -> Detr:
+        with hub.checking(self.detr.settings.name):
+            return Detr(self.detr, self.device)
+
+    def detr_states(self, pixels: np.ndarray) -> np.ndarray:
+        inputs = (torch.as_tensor(each, device=self.device) for each in (pixels, self.detr.positions(pixels)))
+        return self.detr_network(*inputs).cpu().numpy()
 
     def encoder_id(self, encoder: EncoderName) -> str:
         if encoder == "target":

@@ -1,15 +1,20 @@
 """From a photo's features to words, with a SmolVLM on either engine: prompts, captions, answers and descriptions."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from raincap.errors import UsageError
+from raincap.facts import Facts
+from raincap.model.grounding import contradicts, unfit_for_scene
+from raincap.model.request import Request
 from raincap.model.search import Hypothesis, Language, Limits, search
-from raincap.model.sentences import Request, Sentence, settled, tidy
+from raincap.model.sentences import Sentence, settled, tidy
 from raincap.model.smolvlm import EMBEDDINGS, SmolVLMFiles
 from raincap.system import hub
 
@@ -17,6 +22,7 @@ from raincap.system import hub
 _TEMPLATE = ("<|im_start|>User:<fake_token_around_image><global-img>", "<fake_token_around_image>")
 END = "<end_of_utterance>"
 _DETAIL_PROMPT = "Describe this image in a few sentences."
+_YES_OR_NO = re.compile(r"\W*(yes|no)\b", re.IGNORECASE)
 _FRAGMENT_COST = 2.0  # nats
 _ANSWER_TOKENS, _DETAIL_TOKENS = 64, 96
 _PASS_TOKENS = 512  # of the questions that share a pass, whose memory grows with their square
@@ -55,36 +61,48 @@ class Decoder:
     def __init__(self, model: SmolVLMFiles, language: Callable[[bool], Language], *, styled: bool) -> None:
         self.model, self.settings, self.language, self.styled = model, model.settings, language, styled
 
-    def describe(self, features: np.ndarray, request: Request, on_text: OnText | None = None) -> list[Sentence]:
-        """What `request` asks for, for each photo's features [B, L, D]. `on_text` is for a lone photo."""
-        end = self.tokens(END)[0]
-        if question := request.question:
-            return [self.answer(one, [question])[0] for one in features]
-        if request.prompt:  # The style was not trained on open questions.
-            limits = Limits(1, 2 * _DETAIL_TOKENS if request.detail else _ANSWER_TOKENS, {end})
-            return self._write(False, features, request.prompt, "", limits, on_text)
-        stops = {end, self.tokens(".")[0]} if self.styled else {end}
+    def caption(self, features: np.ndarray, facts: Sequence[Facts] = ()) -> list[Sentence]:
+        """A sentence about the scene for each photo's features [B, L, D], held to its facts."""
+        facts = facts or [Facts({})] * len(features)
+        stops = {self.tokens(END)[0], *(self.tokens(".")[:1] if self.styled else ())}
         bias = self.fragments if self.styled else None
         limits = Limits(self.model.beam, self.settings.max_tokens, stops, bias=bias, avoid=self.avoided)
-        captions = self._write(self.styled, features, self.settings.prompt, self.settings.opening, limits)
-        if not request.detail:
-            return captions
-        # Begun with the caption, a description agrees with it, and does not dwell on what restoring left behind.
-        limits = Limits(1, _DETAIL_TOKENS, {end}, min_tokens=16)
-        return [
-            Sentence(self._write(False, one[None], _DETAIL_PROMPT, each.text, limits, on_text)[0].text, each.certainty)
-            for one, each in zip(features, captions, strict=True)
+        prompt = self.settings.prompt, self.settings.opening
+        return self._write(self.styled, features, *prompt, limits, lambda at, text: unfit_for_scene(text, facts[at]))
+
+    def go_on(
+        self, features: np.ndarray, facts: Facts, request: Request, opening: str, on_text: OnText | None = None
+    ) -> Sentence:
+        """Free words about one photo's features [L, D], after `opening`. The style was not trained on these.
+
+        A bare yes or no is left to `chances`, and no other word may say what is not there.
+        """
+
+        def refuses(_: int, text: str) -> bool:
+            return bool(not opening and _YES_OR_NO.match(text)) or contradicts(text[len(opening) :], facts)
+
+        longest = (2 * _DETAIL_TOKENS if request.detail else _ANSWER_TOKENS) if request.prompt else _DETAIL_TOKENS
+        limits = Limits(1, longest, self.tokens(END), min_tokens=0 if request.prompt else 16)
+        return self._write(False, features[None], request.prompt or _DETAIL_PROMPT, opening, limits, refuses, on_text)[
+            0
         ]
 
-    def answer(self, features: np.ndarray, questions: Sequence[str]) -> list[Sentence]:
-        """Yes or no to each question about one photo's features [L, D], in as few passes as fit."""
+    def chances(self, features: np.ndarray, questions: Sequence[str]) -> list[float]:
+        """Of yes to each question about one photo's features [L, D], in as few passes as fit."""
         tree, places = self.tree_of(questions, len(features))
         if len(tree.tokens) > _PASS_TOKENS and (half := len(questions) // 2):
-            return self.answer(features, questions[:half]) + self.answer(features, questions[half:])
+            return self.chances(features, questions[:half]) + self.chances(features, questions[half:])
         language = self.language(self.styled and self.settings.answers)
         logits, _ = language(self._around(features[None], tree.tokens), *tree.layout(), places)
         yes, no = self.yes_and_no
-        return [Sentence.answer(0.5 + math.tanh((each[yes] - each[no]) / 2) / 2) for each in logits[0]]
+        return [0.5 + math.tanh((each[yes] - each[no]) / 2) / 2 for each in logits[0]]
+
+    def knows(self, word: str) -> bool:
+        """Whether it is English, as far as the tokenizer shows: other words fall into many small pieces."""
+        stem = word.partition("'")[0]
+        forms = (stem, stem.removesuffix("s"), stem.capitalize())
+        pieces = min(len(self.tokens(f" {form}", text=True)) for form in forms)
+        return word.isascii() and (word.isdigit() or pieces == 1 or (pieces <= 3 and len(stem) >= 3 * pieces))
 
     def tree_of(self, questions: Sequence[str], features: int) -> tuple[Tree, list[int]]:
         """A tree whose trunk holds so many features, and the place at which each question is answered."""
@@ -98,16 +116,20 @@ class Decoder:
         prompt: str,
         opening: str,
         limits: Limits,
+        refuses: Callable[[int, str], bool],
         on_text: OnText | None = None,
     ) -> list[Sentence]:
         def text_of(hypothesis: Hypothesis) -> str:
             return opening + self.tokenizer.decode(list(hypothesis.tokens))
 
         def best_of(hypotheses: list[Hypothesis]) -> Sentence:
+            if not hypotheses:
+                return Sentence(opening, 0.0)
             best = max(hypotheses, key=lambda each: each.log_p / len(each.tokens) ** self.settings.length_penalty)
             certainty = round(math.exp(best.log_p / len(best.tokens)), 5)  # Its last bits may depend on the batch.
             return Sentence(tidy(text_of(best), cut_short=not best.ended), certainty)
 
+        limits = replace(limits, refuses=lambda at, tokens: refuses(at, text_of(Hypothesis(tokens))))
         on_step = (lambda hypothesis: on_text(settled(text_of(hypothesis)))) if on_text else None
         prompts = self._around(features, self.asking(prompt, opening))
         return [best_of(each) for each in search(self.language(styled), self.embed, prompts, limits, on_step)]

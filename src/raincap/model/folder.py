@@ -19,12 +19,13 @@ from raincap.system.storage import write_atomically
 
 FORMAT_VERSION = 1
 
-StageName = Literal["target", "restorer", "source", "match", "gate", "style", "reader"]
+StageName = Literal["target", "restorer", "source", "match", "gate", "detector", "style", "reader"]
 
 # The sections of the manifest that name the pretrained models on which a stage's weights rest.
 _RESTS_ON: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("target", "source", "match", "style"), ("backbone",)),
     "reader": ("backbone", "reader"),
+    "detector": ("detector",),
 }
 
 
@@ -36,7 +37,7 @@ class StageRecord(Settings):
     recipe: dict[str, Any]
     validation: dict[str, float]
     # The digest of each pretrained model that is a folder, and so has no commit.
-    rests_on: dict[Literal["backbone", "reader"], str] = Field(default_factory=dict)
+    rests_on: dict[Literal["backbone", "reader", "detector"], str] = Field(default_factory=dict)
 
 
 class Manifest(ModelSettings):

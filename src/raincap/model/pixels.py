@@ -5,8 +5,11 @@ from PIL import Image
 
 from raincap.media.images import to_float
 
+_MEAN, _SPREAD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)[..., None, None]
 _LEAST_CONTRAST = 0.2  # grey levels
 _LEAST_SLOPE = 0.38  # On training photos in heavy weather it stays above 0.45; noise has 0.25 to 0.31.
+_STROKE, _LEAST_STROKES = 24, 6  # grey levels, and how many such steps up make a line of writing
+_MOST_WRITTEN = 0.55  # of the rows
 
 
 def to_square(photo: Image.Image, side: int) -> np.ndarray:
@@ -28,6 +31,11 @@ def within(photo: Image.Image, side: int) -> np.ndarray:
     return shrink(photo, min(photo.width, side), min(photo.height, side))
 
 
+def normalise(pixels: np.ndarray) -> np.ndarray:
+    """In the units of a network that was trained on ImageNet."""
+    return (pixels - _MEAN) / _SPREAD
+
+
 def to_patches(images: np.ndarray, size: int) -> np.ndarray:
     """[patches, 3 × size × size] of one square image, row by row. 384 pixels make 27 patches of 14, and 6 go unseen."""
     side = images.shape[-1] // size
@@ -36,17 +44,33 @@ def to_patches(images: np.ndarray, size: int) -> np.ndarray:
 
 
 def is_blank(photo: Image.Image) -> bool:
-    """True for a frame that is flat, a smooth gradient, or only noise.
+    """True for a frame that is flat, a smooth gradient, or only noise, but for any clock or notice written on it.
 
     A scene has as much contrast between large cells as between small ones, however thick the veil. Noise
     has a quarter as much between cells four times as wide.
     """
     bands = [photo.getchannel(band).convert("F").resize((64, 64), Image.Resampling.BOX) for band in "RGB"]
     cells = np.stack([np.asarray(band) for band in bands])
+    unwritten = np.where(_lettering(photo)[:, None], np.nan, cells)
+    return any(_is_flat(each, noise=min(photo.size) >= 64) for each in (cells, unwritten))
+
+
+def _is_flat(cells: np.ndarray, *, noise: bool) -> bool:
     fine, coarse = _contrast(cells), _contrast(cells.reshape(3, 16, 4, 16, 4).mean((2, 4)))
-    return coarse < _LEAST_CONTRAST or (min(photo.size) >= 64 and coarse < _LEAST_SLOPE * fine)
+    return coarse < _LEAST_CONTRAST or (noise and coarse < _LEAST_SLOPE * fine)
 
 
 def _contrast(cells: np.ndarray) -> float:
-    """Of second differences, which a gradient does not have."""
-    return float(np.sqrt(np.mean([np.square(np.diff(cells, 2, axis)).mean() for axis in (1, 2)]) / 6))
+    """Of second differences, which a gradient does not have. Cells that are NaN do not count."""
+    squares = np.concatenate([np.square(np.diff(cells, 2, axis)).ravel() for axis in (1, 2)])
+    return float(np.sqrt(np.nanmean(squares) / 6))
+
+
+def _lettering(photo: Image.Image) -> np.ndarray:
+    """Which of 64 rows of cells hold writing, or lie beside it: many sharp strokes in a line, in a few low bands."""
+    grey = np.asarray(photo.resize((640, 256), Image.Resampling.BOX).convert("L"), np.int16)
+    steps = grey[:, 2:] - grey[:, :-2]
+    rising = steps > max(_STROKE, 8 * np.median(np.abs(steps)))
+    strokes = (rising[:, 1:] & ~rising[:, :-1]).sum(1).reshape(64, 4).max(1)
+    written = np.convolve(strokes >= _LEAST_STROKES, np.ones(5), "same") > 0
+    return written & (written.mean() <= _MOST_WRITTEN)

@@ -1,4 +1,4 @@
-"""What a prompt asks for: a description, a yes or no, or something else."""
+"""What a prompt asks for: a description, a closed answer, or a free one."""
 
 import re
 
@@ -25,58 +25,46 @@ _SAYS_YES_OR_NO = re.compile(
     re.IGNORECASE,
 )
 _VERB = r"(is|are|was|were|do|does|did|has|have|had|can|could|will|would|should|might|am)(n'?t)?"
-_OPENS = re.compile(rf"((please|hey|hi|ok|so|(in|on|from|looking at) (this|the) \w+),? )*({_VERB}|any(one|body)?)\b")
+_OPENS = re.compile(
+    rf"((please|hey|hi|ok|so|(in|on|from|looking at) (this|the) \w+),? )*({_VERB}|can't|any(one|body)?|no(body| one))\b"
+)
 _REQUEST = re.compile(r"\b(can|could|would|will|do) you (please )?(?!see|spot|find|make out|notice|detect|think)\w")
 _WHETHER = re.compile(r"\b(tell( me| us)?|say|check|know|determine) (if|whether)\b")
 _OPEN = re.compile(r"\b(see|think) (what|which|who|where|how)\b|(\band|\bso|,) (what|which|who|where|how|why)\b")
-_EITHER_WILL_DO = re.compile(r"\b(there|any\w*|see|show|contain|visible|present|or not|or more)\b")
-
-# A question made of one of these, and of filler, asks for a tag.
-_TAG_QUESTIONS = {
-    "rain": "rain(ing|y)?",
-    "snow": "snowy?",
-    "snowing": "snowing|snow falling",
-    "fog": "fog(gy)?|misty?",
-    "dust": "dust( storm|y)?|sand ?storm",
-    "flood": "((road|street|area) )?flood(ed|ing|water)?( (road|street))?",
-    "night": "night( ?time)?",
-    "person": "person|people|(any|some)(one|body)",
-    "vehicle": "vehicles?",
-}
-_FILLER = re.compile(
-    r"\b(is|are|was|it|there|any|an?|the|this|in|at|photo|image|picture|scene|frame|view|sight|visible|present|can|do"
-    r"|does|you|see|show|contain|outside|out|here|right|now|currently|today|weather|taken)\b"
+_ASKS_OPENLY = re.compile(
+    r"\b(what|which|who|whose|where|when|why|how|describe|list|tell|name|read|write|explain|identify|say|give|provide"
+    r"|summari[sz]e|analy[sz]e|caption|count|find|report|transcribe)\b"
 )
 
 
 def asks_for_description(prompt: str) -> bool:
-    words = _words(re.sub(r"alt[ -]text", "alt", prompt, flags=re.IGNORECASE))
+    words = words_of(re.sub(r"alt[ -]text", "alt", prompt, flags=re.IGNORECASE))
     return bool(_ASKS.search(" ".join(words))) and _GENERAL.issuperset(words)
 
 
 def asks_for_detail(prompt: str) -> bool:
-    return not _LONGER.isdisjoint(_words(prompt))
+    return not _LONGER.isdisjoint(words_of(prompt))
 
 
-def yes_or_no_question(prompt: str) -> str | None:
-    """The question, without any order to answer yes or no. None if that is not how it is answered."""
+def asks_openly(prompt: str) -> bool:
+    """Whether it is a question or an order that takes an answer in free words."""
+    return bool(_ASKS_OPENLY.search(prompt.lower()))
+
+
+def closed_question(prompt: str) -> str | None:
+    """The yes-or-no or either-or question, without any order to answer yes or no. None if it is neither."""
     question, ordered = _SAYS_YES_OR_NO.subn(" ", prompt.replace("’", "'"))
     question = " ".join(question.split()).strip(" ,;:.!?-\"'()")
     plain = question.lower()
     if not question or "?" in question or asks_for_description(question):
         return None
-    if not (ordered or _WHETHER.search(plain)):
-        alternatives = " or " in plain and not _EITHER_WILL_DO.search(plain)
-        if not _OPENS.match(plain) or alternatives or _REQUEST.search(plain) or _OPEN.search(plain):
-            return None
-    return f"{question}?"
+    opens_as_one = _OPENS.match(plain) and not _REQUEST.search(plain) and not _OPEN.search(plain)
+    return f"{question}?" if ordered or _WHETHER.search(plain) or opens_as_one else None
 
 
-def tag_asked_for(question: str) -> str | None:
-    """The tag that answers this question, so that the two never disagree. "snowing" is snow that is falling."""
-    rest = " ".join(_FILLER.sub(" ", " ".join(_words(question))).split())
-    return next((tag for tag, words in _TAG_QUESTIONS.items() if re.fullmatch(words, rest)), None)
+def orders_yes_or_no(prompt: str) -> bool:
+    return bool(_SAYS_YES_OR_NO.search(prompt))
 
 
-def _words(prompt: str) -> list[str]:
+def words_of(prompt: str) -> list[str]:
     return _WORD.findall(prompt.lower().replace("’", "'"))

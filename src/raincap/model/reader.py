@@ -1,23 +1,26 @@
 """The weather reader. Restoring and matching are there to remove the weather, so it looks at the photo as it came."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from pydantic import BaseModel
 
 from raincap.errors import ModelError
-from raincap.facts import TAGS, WEATHERS, Reading
+from raincap.facts import FAIR, PLACES, THRESHOLD, WEATHERS, Facts
 from raincap.model.folder import ModelFolder
 from raincap.model.local import model_id
 from raincap.model.settings import ReaderSettings
 from raincap.model.weight_files import Checkpoint, Layer
 from raincap.system import hub
 
-FLAGS = TAGS[len(WEATHERS) :]  # These are independent of each other. The weathers exclude each other.
+FLAGS = ("flood", "night", "person", "vehicle")  # These are independent of each other. The weathers exclude each other.
 THINGS = ("flood", "person", "vehicle")  # The flags that the captioner's features help to find.
 OUTPUTS = (1 + len(WEATHERS), len(FLAGS), len(WEATHERS))  # fair or each weather, each flag, each weather's strength
+SURROUNDINGS = (len(PLACES), 1, 1)  # each place, being a graphic, and the visibility
 HIDDEN = 16
-_MEAN, _SPREAD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)[..., None, None]  # ImageNet's
+_SURE_GRAPHIC = 2.0  # log-odds. A photo that is taken for a graphic would lose its caption.
+_NO_DISTANCE = ("indoors", "other")  # places with nothing far in view
 
 
 class DinoSizes(BaseModel):
@@ -57,9 +60,6 @@ class DinoFiles:
         layers += [scaled("attention.output.dense", 1), weights.linear(f"{at}.mlp.fc1"), scaled("mlp.fc2", 2)]
         return [weights.norm(f"{at}.norm{which}") for which in (1, 2)], layers
 
-    def normalised(self, pixels: np.ndarray) -> np.ndarray:
-        return (pixels - _MEAN) / _SPREAD
-
     def look(self, states: list[np.ndarray]) -> np.ndarray:
         """[1, look size]: the class token, mean patch and largest patch values, of the tokens after a few blocks."""
         tokens = _layer_norm(np.stack([states[block - 1] for block in self.settings.blocks]))
@@ -75,21 +75,40 @@ class WeatherReader:
         for name, inputs in {"look": look_size, "cell": size}.items():
             shapes |= {f"{name}.mean": (inputs,), f"{name}.spread": (inputs,)}
         layers = {"overall": (sum(OUTPUTS), look_size), "finder.0": (HIDDEN, size), "finder.2": (len(THINGS), HIDDEN)}
+        if folder.manifest.reader.surroundings:
+            layers["surroundings"] = (sum(SURROUNDINGS), look_size)
         for name, shape in layers.items():
             shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
         self.weights = folder.fitting("reader", shapes)
 
-    def read(self, look: np.ndarray, features: np.ndarray) -> Reading:
-        """Of one photo: its look [1, size] and its features [L, D]."""
-        overall = self._linear("overall", self._standardised("look", look))[0].astype(float)
-        weather, flags, strength = np.split(overall, np.cumsum(OUTPUTS)[:-1])
+    def read(self, look: np.ndarray, features: np.ndarray | None) -> Facts:
+        """Of one photo: its look [1, size] and its features [L, D]. With no features, THINGS are not told."""
+        look = self._standardised("look", look)
+        weather, flags, strength = np.split(self._linear("overall", look)[0].astype(float), np.cumsum(OUTPUTS)[:-1])
+        if features is not None:
+            flags[[FLAGS.index(thing) for thing in THINGS]] += self._find(features)
+        weather, flags = weather * self.weights["sharpness"][0], flags * self.weights["sharpness"][1:]
+        chances = np.exp([*(weather - np.logaddexp.reduce(weather))[1:], *-np.logaddexp(0, -flags)]).tolist()
+        told = zip((*WEATHERS, *FLAGS), chances, strict=True)
+        tags = {tag: chance for tag, chance in told if features is not None or tag not in THINGS}
+        facts = Facts(tags, 2 + float(strength[weather[1:].argmax()]))
+        return self._with_surroundings(facts, look) if "surroundings.bias" in self.weights else facts
+
+    def _find(self, features: np.ndarray) -> np.ndarray:
+        """One feature that is sure decides."""
         hidden = self._linear("finder.0", self._standardised("cell", _layer_norm(features)))
         found = self._linear("finder.2", hidden * (1 + np.vectorize(math.erf)(hidden / math.sqrt(2))) / 2)  # GELU
-        # One feature that is sure decides.
-        flags[[FLAGS.index(thing) for thing in THINGS]] += np.logaddexp.reduce(found) - math.log(len(features))
-        weather, flags = weather * self.weights["sharpness"][0], flags * self.weights["sharpness"][1:]
-        chances = np.exp([*(weather - np.logaddexp.reduce(weather))[1:], *-np.logaddexp(0, -flags)])
-        return Reading(dict(zip(TAGS, chances.tolist(), strict=True)), 2 + float(strength[weather[1:].argmax()]))
+        return np.logaddexp.reduce(found) - math.log(len(features))
+
+    def _with_surroundings(self, facts: Facts, look: np.ndarray) -> Facts:
+        *logits, graphic, visibility = self._linear("surroundings", look)[0].tolist()
+        if graphic > _SURE_GRAPHIC:
+            return Facts(dict.fromkeys(facts.tags, 0.0), graphic=True)
+        places = dict(zip(PLACES, np.exp(logits - np.logaddexp.reduce(logits)).tolist(), strict=True))
+        near = sum(places[place] for place in _NO_DISTANCE) >= THRESHOLD and facts.weather == FAIR
+        return replace(
+            facts, places=places, visibility=None if near or facts.holds("night") else min(max(visibility, 0), 1)
+        )
 
     def _standardised(self, name: str, rows: np.ndarray) -> np.ndarray:
         return ((rows - self.weights[f"{name}.mean"]) / self.weights[f"{name}.spread"]).clip(-5, 5)

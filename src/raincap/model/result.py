@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 
 from raincap.facts import Object
-from raincap.model.sentences import Sentence
 
 NOTHING_TO_SEE = "Nothing can be made out in this image."
 
@@ -38,10 +37,3 @@ class Caption:
 
     def __str__(self) -> str:
         return self.text
-
-    @classmethod
-    def of(cls, sentence: Sentence | None, method: str, visibility: float | None) -> "Caption":
-        """With no sentence, the result for a blank frame."""
-        if sentence is None:
-            return cls(NOTHING_TO_SEE, method, visibility, 0.0, blank=True)
-        return cls(sentence.text, method, visibility, sentence.certainty, probability=sentence.probability)

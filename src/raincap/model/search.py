@@ -1,10 +1,12 @@
 """Beam search for a batch of photos. With one beam it is greedy decoding."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
+
+_SPARE = 24  # more tokens for each beam, in place of those that may be refused
 
 
 class Language(Protocol):
@@ -40,6 +42,7 @@ class Limits:
     min_tokens: int = 0
     bias: np.ndarray | None = None  # added to the logits
     avoid: Collection[tuple[int, ...]] = ()  # No hypothesis holds any of these runs of tokens.
+    refuses: Callable[[int, tuple[int, ...]], bool] | None = None  # given a prompt's number and a hypothesis's tokens
 
 
 def search(
@@ -49,7 +52,7 @@ def search(
     limits: Limits,
     on_step: Callable[[Hypothesis], None] | None = None,
 ) -> list[list[Hypothesis]]:
-    """For each prompt [B, T, D], the ended hypotheses, or else those that ran out of tokens.
+    """For each prompt [B, T, D], the ended hypotheses, or else those that ran out of tokens: none if all were refused.
 
     Every step adds a token for each beam to the one sequence, and the mask lets it see only its own forebears: so
     beams share their keys and values. A finished photo leaves the batch. `on_step` is shown the best one so far.
@@ -62,7 +65,7 @@ def search(
     for step in range(limits.max_tokens):
         rows, parents = [], []
         for row, photo in enumerate(list(beams)):
-            going = _grow(beams[photo], *_likeliest(logits[row], beams[photo], limits), results[photo], limits)
+            going = _grow(photo, beams[photo], *_likeliest(logits[row], beams[photo], limits), results[photo], limits)
             if len(results[photo]) >= limits.beam or not going:
                 del beams[photo]
             else:
@@ -76,12 +79,12 @@ def search(
         if len(rows) < len(logits):
             for number, held in enumerate(past):  # One at a time, so that they are never all in memory twice.
                 past[number] = held[rows]
-        width = len(parents[0])
+        width = limits.beam
         own = np.broadcast_to(np.eye(width, dtype=bool), (len(rows), width, width))
         sees = np.concatenate([sees[np.array(rows)[:, None], parents], own], 2)
         last = embed([each.tokens[-1] for going in beams.values() for each in going]).reshape(len(rows), width, -1)
         logits, past = language(last, np.full(width, start + step), sees, range(width), past)
-    return [ended or beams[photo] for photo, ended in enumerate(results)]
+    return [ended or beams.get(photo, []) for photo, ended in enumerate(results)]
 
 
 def _likeliest(
@@ -95,20 +98,34 @@ def _likeliest(
         log_p[:, list(limits.ends)] = -np.inf
     for row, beam in zip(log_p, beams, strict=True):
         row[[run[-1] for run in limits.avoid if (*beam.tokens, run[-1])[-len(run) :] == run]] = -np.inf
-    count = min(limits.beam + len(limits.ends), log_p.shape[1])
+    count = min(limits.beam + len(limits.ends) + _SPARE * bool(limits.refuses), log_p.shape[1])
     tokens = np.sort(log_p.argpartition(-count)[:, -count:])
     return np.take_along_axis(log_p, tokens, 1).tolist(), tokens.tolist()
 
 
 def _grow(
-    beams: list[Hypothesis], scores: list[list[float]], tokens: list[list[int]], ended: list[Hypothesis], limits: Limits
+    photo: int,
+    beams: list[Hypothesis],
+    scores: list[list[float]],
+    tokens: list[list[int]],
+    ended: list[Hypothesis],
+    limits: Limits,
 ) -> list[tuple[Hypothesis, int]]:
     """The best continuations, each with its parent's place. One that ends, and is among the best, joins `ended`."""
     candidates = [
         (Hypothesis((*parent.tokens, token), parent.log_p + score, token in limits.ends), place)
         for place, parent in enumerate(beams)
         for score, token in zip(scores[place], tokens[place], strict=True)
+        if parent.log_p > -np.inf
     ]
     candidates.sort(key=lambda candidate: -candidate[0].log_p)
-    ended += [hypothesis for hypothesis, _ in candidates[: limits.beam] if hypothesis.ended]
-    return [candidate for candidate in candidates if not candidate[0].ended][: limits.beam]
+    allowed = (each for each in candidates if not (limits.refuses and limits.refuses(photo, each[0].tokens)))
+    going: list[tuple[Hypothesis, int]] = []
+    for rank, (hypothesis, place) in enumerate(allowed):
+        if not hypothesis.ended:
+            going.append((hypothesis, place))
+        elif rank < limits.beam:
+            ended.append(hypothesis)
+        if len(going) == limits.beam:
+            break
+    return going + [(replace(each, log_p=-np.inf), place) for each, place in going[:1]] * (limits.beam - len(going))

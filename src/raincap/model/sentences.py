@@ -1,49 +1,9 @@
-"""What a decoder is asked, and what it answers."""
+"""What a decoder writes, and how that is cut into whole sentences."""
 
 import re
 from dataclasses import dataclass
 
-from raincap.errors import UsageError
-from raincap.facts import THRESHOLD
-from raincap.model import prompts
-
-MAX_PROMPT = 2000  # characters
-
-
-@dataclass(frozen=True)
-class Request:
-    """The default asks for a caption of one sentence."""
-
-    prompt: str | None = None  # a question about the photo
-    detail: bool = False  # a longer description, or a longer answer
-
-    def __post_init__(self) -> None:
-        if self.prompt is not None and not self.prompt.strip():
-            raise UsageError("The prompt is empty. Leave it out to get a caption.")
-        if self.prompt and len(self.prompt) > MAX_PROMPT:
-            raise UsageError(f"The prompt has {len(self.prompt):,} characters, and the limit is {MAX_PROMPT:,}.")
-        if self.prompt and re.search(r"[\ud800-\udfff]", self.prompt):
-            raise UsageError("The prompt is not valid Unicode text.")
-
-    @property
-    def question(self) -> str | None:
-        """The yes-or-no question that it asks, if it asks one and wants no more than the answer."""
-        return prompts.yes_or_no_question(self.prompt) if self.prompt and not self.detail else None
-
-    @property
-    def is_yes_or_no(self) -> bool:
-        return self.question is not None
-
-    @property
-    def tag(self) -> str | None:
-        """The tag that answers that question, if one does."""
-        return prompts.tag_asked_for(self.question) if self.question else None
-
-    def understood(self) -> "Request":
-        """A prompt that only asks for a description is a request for the caption, which is what was trained."""
-        if self.prompt and prompts.asks_for_description(self.prompt):
-            return Request(None, self.detail or prompts.asks_for_detail(self.prompt))
-        return self
+CANNOT_TELL = "I can't tell."
 
 
 @dataclass(frozen=True)
@@ -51,10 +11,7 @@ class Sentence:
     text: str
     certainty: float | None = None  # the geometric mean of its tokens' probabilities, if the decoder gives them
     probability: float | None = None  # of "yes", if it answers a yes-or-no question
-
-    @classmethod
-    def answer(cls, probability: float) -> "Sentence":
-        return cls("Yes." if probability >= THRESHOLD else "No.", max(probability, 1 - probability), probability)
+    count: int | None = None  # if it answers "How many?"
 
 
 def first_sentence(text: str) -> tuple[str, str]:

@@ -97,25 +97,36 @@ class ReaderSettings(Settings):
     side: int = Field(default=224, ge=14, le=1036)  # Photos are stretched to this square.
     blocks: tuple[PositiveInt, ...] = Field(default=(3, 6, 9, 12), min_length=1)  # It reads the tokens after these.
     feature_size: PositiveInt = 576  # of each of the backbone's features, in which it also looks
+    surroundings: bool = False  # It also reads the kind of place, the visibility, and whether this is a photo at all.
+
+
+class DetectorSettings(Settings):
+    """The frozen DETR that finds people, vehicles and animals."""
+
+    name: str = "facebook/detr-resnet-50"
+    revision: str = "main"
+    side: int = Field(default=544, ge=32, le=1344)  # It sees a photo with the area of this square.
 
 
 class ConfidenceSettings(Settings):
     """The weights of a logistic regression on `confidence.signs`, which tells sound captions from wrong ones."""
 
     bias: float
-    weights: dict[Literal["certainty", "reader", "agreement"], float]
+    weights: dict[Literal["certainty", "reader", "agreement", "place"], float]
+    least: float = Field(default=0.0, ge=0, le=1)  # A sentence with less confidence is withheld.
 
 
 class ModelSettings(Settings):
     backbone: BackboneSettings = SmolVLMSettings()
     restorer: RestorerSettings = RestorerSettings()
     reader: ReaderSettings = ReaderSettings()
+    detector: DetectorSettings = DetectorSettings()
     # With no gate, `matched` leaves a photo to the target encoder if restoring moves the mean pixel less than this.
     clear_below: float = Field(default=0.0, ge=0, le=1)
     confidence: ConfidenceSettings | None = None  # With none, confidence is the decoder's own certainty.
 
     def shape(self, part: str) -> dict[str, Any]:
-        """The settings of "backbone", "restorer" or "reader" that trained weights depend on."""
+        """The settings of "backbone", "restorer", "reader" or "detector" that trained weights depend on."""
         return getattr(self, part).model_dump(mode="json", exclude=self.backbone.IN_USE)
 
 

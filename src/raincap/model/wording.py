@@ -1,8 +1,11 @@
-"""The caption: the decoder's sentence about the scene, made to agree with the weather reader, plus the weather."""
+"""The caption: a sentence about the scene, with the weather and whatever else it left out. Words are only added."""
 
 import re
 
-from raincap.facts import FAIR, WORDS, Reading
+from raincap.facts import FAIR, PLACES, THINGS, WORDS, Facts, Findings
+from raincap.model.grounding import NUMBERS, left_out, sure_count
+
+NOT_A_PHOTO = "This looks like a page, a chart or a drawing, not a photo."
 
 # For light, plain and heavy weather. The second of each is for a sentence that ends with an "in" of its own.
 _PHRASES = {
@@ -28,18 +31,7 @@ _PHRASES = {
     ],
 }
 _LIGHT_BELOW, _HEAVY_FROM = 1.5, 2.5
-_NO_SNOW_BELOW = 0.1  # Snow that lies is part of the scene, so it is struck out only if the reader is this sure.
 
-_NOUNS = r"(rain|dust|sand|snow|thunder) ?storm|rain(fall)?|downpour|drizzle|fog|mist|haze|smog|dust|blizzard|storm"
-_KINDS = "rainy|foggy|misty|hazy|dusty|stormy"
-_WEATHER = re.compile(
-    rf",? (covered |shrouded |surrounded )?(in|during|through|under|into|with|by) (the |an? )?"
-    rf"(heavy |thick |dense |light |pouring )?({_NOUNS})\b( falling)?(?=[.,]|$| (at|on|in|with|near|and|as|while)\b)"
-    rf"| on an? ({_KINDS}) day|\b({_KINDS}|(rain|fog|mist)[ -](covered|soaked|filled)),? ",
-    re.IGNORECASE,
-)
-_SNOW = re.compile(r" (covered )?(in|with) (the )?snow(?=[.,]|$)|\b(snowy|snow[ -]covered),? ", re.IGNORECASE)
-_NIGHT = re.compile(r",? (at|in the|during the) night( ?time)?\b(?! sky)", re.IGNORECASE)
 _GROUNDS = (
     r"((city|town|country|village|mountain|desert|forest|park|dirt|gravel|brick|side|bike|skate|car|soccer) )?"
     r"(street|road|highway|motorway|freeway|avenue|lane|intersection|parking lot|sidewalk|path|field|yard|forest|park)"
@@ -50,58 +42,91 @@ _GOES_ON = (
     r" (below|beneath|beyond|from|ahead|next|among|while|where|that|full|of|is|are|\w+ed|(lead|runn|curv|wind)ing"
     r"|(run|lead|curve|wind|bend|lie)s?|(stretch|pass|cross)es)\b"
 )
-_GROUND = re.compile(rf"\b(wet )?(?P<ground>{_GROUNDS}s?)(?={_ENDS}|{_GOES_ON})")
-_WATER = re.compile(r"\b(?<=in |gh )(the )?(?P<kind>(deep |muddy |shallow |brown )*)water\b(?! drop)")
+_GROUND = re.compile(rf"\b(?P<ground>{_GROUNDS}s?)(?={_ENDS}|{_GOES_ON})")
+_WATER = re.compile(r"\b(?<=in |gh )(?P<kind>(the )?(deep |muddy |shallow |brown )*)water\b(?! drop)")
 
-_SKY = re.compile(r" (under|beneath|against) an? (\w+ ){0,2}sky$")
-_PLACE = rf"{_GROUNDS}(?={_ENDS})"
-_AFTER_ARTICLE = r"\b(?:(?<=\b[Aa] )|(?<=\b[Tt]he ))"
-_WET_PLACE = re.compile(rf"{_AFTER_ARTICLE}wet (?={_PLACE})")
-_BARE_PLACE = re.compile(rf"{_AFTER_ARTICLE}(?={_PLACE})")
+_BARE_PLACE = re.compile(rf"\b(?:(?<=\b[Aa] )|(?<=\b[Tt]he ))(?={_GROUNDS}({_ENDS}))")
 _DROPS = re.compile(r"\b(water drop(let)?s|drop(let)?s of water)\b", re.IGNORECASE)
-_SPLASHES = re.compile(r"^Water(?= splashes (on|across)\b)")
-_SNOWY_PLACE = re.compile(rf"\b(snowy|snow[ -]covered) (?={_PLACE})")
+
+_SURE_PLACE = 0.7
+_ROADS = ("street", "highway", "road")
+_VIEWS = {
+    "forest": "trees",
+    "water": "open water",
+    "mountain": "hills",
+    "town": "buildings",
+    "sky": "the sky",
+    "indoors": "a room",
+}
+_PLURALS = {"person": "people", "bus": "buses"}
 
 
-def compose(sentence: str, reading: Reading) -> tuple[str, str]:
-    """The scene, with no word of the weather, and the whole caption."""
-    scene = _WEATHER.sub("", _NIGHT.sub("", sentence))
-    if reading.weather == FAIR and reading.tags["snow"] < _NO_SNOW_BELOW:
-        scene = _SNOW.sub("", scene)
-    scene = _with_flood(scene) if reading.holds("flood") else _without_flood(scene)
-    if scene != sentence:
-        scene = _mended(scene)
-    scene = scene.rstrip(" .,!")
-    night = "at night" if reading.holds("night") and not WORDS["night"].search(scene) else ""
-    level = (reading.strength >= _LIGHT_BELOW) + (reading.strength >= _HEAVY_FROM)
-    woven = _woven(scene, reading.weather, level)
-    weather = _phrase(woven, reading.weather, level)
-    if reading.holds("night") and weather.endswith(" day"):
-        return _sentence(scene, night), _sentence(woven, weather.removesuffix("day") + "night")
-    return _sentence(scene, night), _sentence(woven, weather, night)
+def compose(sentence: str, facts: Facts) -> tuple[str, str]:
+    """The scene, with no word of the weather, and the whole caption. `sentence` must be fit for a scene."""
+    scene = sentence.rstrip(" .,!")
+    scene = _with_flood(scene) if facts.holds("flood") else scene
+    missing = left_out(scene, facts)
+    also = f", with {_listed(facts.findings, missing)} in view" if facts.findings and missing else ""
+    night = "at night" if facts.holds("night") else ""
+    level = (facts.strength >= _LIGHT_BELOW) + (facts.strength >= _HEAVY_FROM)
+    woven = _woven(scene, facts.weather, level)
+    weather = _phrase(woven, facts.weather, level)
+    if night and weather.endswith(" day"):
+        return _sentence(scene, night, also), _sentence(woven, weather.removesuffix("day") + "night", also)
+    return _sentence(scene, night, also), _sentence(woven, weather, night, also)
+
+
+def what_is_sure(facts: Facts) -> str:
+    """A sentence about the scene from the facts alone, for when the decoder's is in doubt."""
+    place, findings = _place(facts), facts.findings
+    if findings and (kinds := [kind for kind in (*THINGS, "boat") if findings.of(kind)]):
+        things = _listed(findings, kinds)
+        verb = "is" if len(kinds) == 1 and things.startswith(("a ", "an ")) else "are"
+        where = "on the water" if (kinds, place) == (["boat"], "water") else PLACES[place]
+        return f"{things[0].upper()}{things[1:]} {verb} {where}."
+    if place == "other":
+        return "Little can be made out for sure."
+    return f"A view of {_VIEWS.get(place) or PLACES[place].partition(' ')[2]}."
+
+
+def _place(facts: Facts) -> str:
+    if sure := [place for place, chance in facts.places.items() if chance >= _SURE_PLACE]:
+        return sure[0]
+    return "road" if sum(facts.places.get(place, 0) for place in _ROADS) >= _SURE_PLACE else "other"
+
+
+def _listed(findings: Findings, kinds: list[str]) -> str:
+    """Such as "two people and a car"."""
+    *others, last = (_counted(findings, kind) for kind in kinds)
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def _counted(findings: Findings, kind: str) -> str:
+    found = findings.of(kind)
+    names = {each["name"] for each in found}
+    noun = names.pop() if len(names) == 1 else kind
+    plural = _PLURALS.get(noun, f"{noun}s")
+    if len(found) == 1:
+        return f"an {noun}" if noun == "animal" else f"a {noun}"
+    if len(found) > 3:
+        return f"several {plural}"
+    return f"{NUMBERS[len(found)]} {plural}" if sure_count(findings, kind) else plural
 
 
 def _woven(scene: str, weather: str, level: int) -> str:
-    """The scene with the weather inside it, where that reads better, and without what the weather makes needless."""
-    if weather == FAIR or (weather, level) == ("snow", 0):
-        return scene
-    text = _SKY.sub("", scene)
+    """The scene with the weather inside it, where that reads better."""
     if weather == "rain":
-        text = _SPLASHES.sub("heavy rain" if level == 2 else "rain", _DROPS.sub("raindrops", text, 1))
-        if not WORDS["rain"].search(text):
-            text = _WET_PLACE.sub("" if level else "rainy ", text, 1)
-    elif weather == "fog" and level < 2 and not WORDS["fog"].search(text):
-        text = _BARE_PLACE.sub("foggy " if level else "misty ", text, 1)
-    elif weather == "snow" and not WORDS["snow"].search(bare := _SNOWY_PLACE.sub("", text)):
-        text = bare  # "A snowy road" would leave no room to say that snow is falling.
-    return scene if text == scene else _mended(text)
+        return _mended(_DROPS.sub("raindrops", scene, 1))
+    if weather == "fog" and level < 2:
+        return _mended(_BARE_PLACE.sub("foggy " if level else "misty ", scene, 1))
+    return scene
 
 
 def _phrase(scene: str, weather: str, level: int) -> str:
     if weather == FAIR:
         return ""
     if WORDS[weather].search(scene):
-        return "in a blizzard" if (weather, level) == ("snow", 2) else ""
+        return _PHRASES[weather][level][1] if weather == "snow" and level else ""
     return _PHRASES[weather][level]["in" in scene.split()[-4:]]
 
 
@@ -110,22 +135,15 @@ def _with_flood(scene: str) -> str:
         return scene
     for place, flooded in ((_WATER, r"\g<kind>floodwater"), (_GROUND, r"flooded \g<ground>")):
         if place.search(scene):
-            return place.sub(flooded, scene, 1)
-    return f"{scene.rstrip('.')} amid floodwater"
-
-
-def _without_flood(scene: str) -> str:
-    for flooded, wet in ((r"\bflooded\b", "wet"), (r"\bflood ?waters?\b", "water")):
-        scene = re.sub(flooded, wet, scene, flags=re.IGNORECASE)
-    return scene
+            return _mended(place.sub(flooded, scene, 1))
+    return f"{scene} amid floodwater"
 
 
 def _mended(scene: str) -> str:
-    """Put right the article before a word that was changed, and the capital."""
-    scene = re.sub(r"\b([Aa])n (?=flooded|wet)", r"\1 ", scene)
-    scene = re.sub(r"\b([Aa]) (?=[aeio]|u(?!ni|ti|se))(?!one\b)", r"\1n ", scene)
+    """Put right the article before a word that was added, and the capital."""
+    scene = re.sub(r"\b([Aa])n (?=flooded)", r"\1 ", scene)
     return scene[:1].upper() + scene[1:]
 
 
 def _sentence(*parts: str) -> str:
-    return " ".join(filter(None, parts)) + "."
+    return " ".join(filter(None, parts)).replace(" ,", ",") + "."

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from raincap.model.reader import FLAGS, HIDDEN, OUTPUTS, THINGS
+from raincap.model.reader import FLAGS, HIDDEN, OUTPUTS, SURROUNDINGS, THINGS
 from raincap.networks.gate import Standardise
 
 
@@ -15,7 +15,7 @@ class Reader(nn.Module):
 
     sharpness: Tensor
 
-    def __init__(self, embedding_size: int, feature_size: int) -> None:
+    def __init__(self, embedding_size: int, feature_size: int, *, surroundings: bool) -> None:
         super().__init__()
         # These two standardise the embedding and each feature. Model folders hold them under these names.
         self.look, self.cell = Standardise(embedding_size), Standardise(feature_size)
@@ -23,6 +23,9 @@ class Reader(nn.Module):
         self.finder = nn.Sequential(nn.Linear(feature_size, HIDDEN), nn.GELU(), nn.Linear(HIDDEN, len(THINGS)))
         self.register_buffer("sharpness", torch.ones(1 + len(FLAGS)))  # Calibration scales the logits by these.
         nn.init.zeros_(self.overall.weight)
+        self.surroundings = nn.Linear(embedding_size, sum(SURROUNDINGS)) if surroundings else None
+        if self.surroundings:
+            nn.init.zeros_(self.surroundings.weight)
 
     def forward(self, embeddings: Tensor, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Logits of fair and each weather [B, 5] and of the flags [B, 4], and each weather's strength [B, 4]."""

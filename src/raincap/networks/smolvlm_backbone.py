@@ -11,7 +11,7 @@ from raincap.errors import DataError
 from raincap.model.choices import Speed
 from raincap.model.decoding import Decoder
 from raincap.model.folder import ModelFolder
-from raincap.model.sentences import Request, Sentence
+from raincap.model.sentences import Sentence
 from raincap.model.settings import SmolVLMSettings
 from raincap.model.smolvlm import Site, SmolVLMFiles
 from raincap.networks.adapters import LowRank, quickest_type
@@ -130,7 +130,7 @@ class SmolVLM(Backbone):
         return self.quick(images, {}, keep=self.model.keep_clear)
 
     def caption(self, features: Tensor) -> list[Sentence]:
-        return self.decoder.describe(features.numpy(force=True), Request())
+        return self.decoder.caption(features.numpy(force=True))
 
     def predict(
         self, features: Tensor, captions: Sequence[str], style: nn.Module, questions: Sequence[str] = ()

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import raincap
 from raincap.errors import ImageError
 from raincap.model import MANIFEST, PACKAGED
+from raincap.model.request import Request
 from raincap.model.result import Caption
-from raincap.model.sentences import Request
 
 if TYPE_CHECKING:  # `--help` need not load an engine.
     from raincap.captioner import Captioner

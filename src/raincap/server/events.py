@@ -12,13 +12,12 @@ from raincap.errors import ImageError
 from raincap.facts import OBJECTS, WEATHERS, Object, named_in
 from raincap.media.images import load_image
 from raincap.model.pixels import is_blank
+from raincap.model.request import Request
 from raincap.model.result import Caption
-from raincap.model.sentences import Request
 
 MOST_CHOSEN = 3
 MOST_COMPARED = 24
 
-_DENIAL = re.compile(r"\b(no|nobody|none|nothing|(?<!or )not|empty|deserted)\b", re.IGNORECASE)
 _CELLS = 32
 _LEAST_CHANGE = 8  # Grey levels in the cell that changed most. Noise and streaks average out within a cell.
 
@@ -51,7 +50,9 @@ def choose(frames: Sequence[bytes]) -> list[int]:
 
 def join(prompt: str | None, results: Sequence[Caption]) -> Caption:
     """The event's result for a prompt, from those of its frames in their order. What any frame shows has happened."""
-    sign = -1 if _DENIAL.search(Request(prompt).question or "") else 1  # Nobody is there only if no frame has anybody.
+    question = Request(prompt).question
+    # Nobody is there only if no frame has anybody.
+    sign = -1 if question and question.is_yes_or_no and question.claims[0].denied else 1
     best = max(results, key=lambda each: (sign * (each.probability or 0), each.count or 0, each.confidence or 0))
     tags = {tag: max(each.tags.get(tag, 0) for each in results) for tag in best.tags if tag not in WEATHERS}
     best = replace(best, tags=best.tags | tags, objects=_most_at_once(results))

@@ -18,7 +18,7 @@ from raincap.captioner import Captioner
 from raincap.derainer import Derainer
 from raincap.errors import ImageError, UsageError
 from raincap.media.images import load_image
-from raincap.model import sentences
+from raincap.model.request import Request as Asked
 from raincap.model.result import Caption
 from raincap.outputs.rows import rounded
 from raincap.server import events
@@ -77,10 +77,10 @@ class Service:
 
         `on_text` gets the pieces of an open answer about one photo as they come, on the worker's thread.
         """
-        asked = [sentences.Request(prompt) for prompt in prompts]  # A bad prompt is refused before it waits its turn.
+        asked = [Asked(prompt) for prompt in prompts]  # A bad prompt is refused before it waits its turn.
         if len(photos) == len(prompts) == 1:
             # A beam search knows a caption's first word only with its last, so that may as well share a batch.
-            if not on_text or asked[0].is_yes_or_no or asked[0].understood() == sentences.Request():
+            if not on_text or asked[0].is_yes_or_no or asked[0].understood() == Asked():
                 return {prompts[0]: await self.caption(request, photos[0], Ask(method, asked[0]))}
             alone = partial(self._captioner.ask, photos[0].content, prompts, method=method, on_text=on_text)
             return {prompts[0]: rounded((await self._run(request, photos[0], lambda: self.worker.call(alone)))[0])}

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from raincap.errors import UsageError, import_extra
 from raincap.facts import OBJECTS
 from raincap.media.images import ImageSource, from_float, load_image, to_float
-from raincap.model import sentences
+from raincap.model.request import Request as Asked
 from raincap.outputs.rows import doubt_about, row_of
 from raincap.server.failures import DOCUMENTED
 from raincap.server.service import Photo, Served
@@ -88,7 +88,7 @@ Chosen = TypeVar("Chosen", bound=Options)
 async def caption(request: Request, service: Served, options: Annotated[CaptionOptions, Query()]) -> Captioned:
     """Caption a photo, as `raincap caption` does."""
     photo, options = await _read(request, options)
-    ask = Ask(options.method or service.settings.method, sentences.Request(options.prompt, options.detail))
+    ask = Ask(options.method or service.settings.method, Asked(options.prompt, options.detail))
     result = await service.caption(request, photo, ask)
     return Captioned.model_validate(row_of(result, doubt=doubt_about(result)))
 

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from raincap.captioner import Captioner
 from raincap.errors import UsageError
+from raincap.model.request import MAX_PROMPT, Request
 from raincap.model.result import Caption
-from raincap.model.sentences import MAX_PROMPT, Request
 from raincap.server.prometheus import Metrics
 
 Outcome = TypeVar("Outcome")

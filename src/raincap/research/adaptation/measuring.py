@@ -11,7 +11,6 @@ from PIL import Image
 
 from raincap.engines.methods import Method, Prepared
 from raincap.media.images import from_float, load_image, to_float
-from raincap.model.sentences import Request
 from raincap.networks.backbone import Backbone
 from raincap.research.adaptation.before_after import ARMS, Measures, Photo, RainyPhoto
 from raincap.research.adaptation.real_weather import RealWeather
@@ -147,7 +146,7 @@ class Bench:
 
     def _captions(self, features: list[np.ndarray]) -> list[str]:
         batches = (np.concatenate(features[start : start + 16]) for start in range(0, len(features), 16))
-        return [said.text for batch in batches for said in self.plain.engine.describe(batch, Request())]
+        return [said.text for batch in batches for said in self.plain.engine.caption(batch)]
 
 
 def printable(path: Path | str) -> str:

@@ -1,34 +1,26 @@
 """Features and sentences filed under what they were computed from, so that none is computed twice."""
 
 import hashlib
-import json
 from collections.abc import Sequence
-from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 import safetensors.numpy
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError
 
 from raincap.engines.interface import Engine
 from raincap.engines.methods import Method, Prepared
-from raincap.model.sentences import Request, Sentence
+from raincap.facts import Facts
+from raincap.model.sentences import Sentence
 from raincap.system.storage import write_atomically
 
 _SENTENCE = TypeAdapter(Sentence)
-_SENTENCE_VERSION = 1
+_CHANCES = TypeAdapter(dict[str, float])
+_WORDS_VERSION = 2
 _Stored = TypeVar("_Stored")
-
-
-class _Answers(BaseModel):
-    format_version: Literal[1] = 1
-    answers: list[Sentence]
-
-
-_ANSWERS = TypeAdapter(_Answers)
 
 
 class Cache:
@@ -38,7 +30,6 @@ class Cache:
         self.engine = engine
         self.folder = folder / "v1" if folder else None
         self._features: dict[str, np.ndarray] = {}
-        self._sentences: dict[str, Sentence] = {}
 
     def encode(self, method: Method, prepared: Prepared) -> str:
         """Make sure of a photo's features, and return their key."""
@@ -54,38 +45,39 @@ class Cache:
                 write_atomically(file, safetensors.numpy.save({"features": np.ascontiguousarray(self._features[key])}))
         return key
 
-    def features(self, keys: list[str]) -> np.ndarray:
+    def features(self, keys: Sequence[str]) -> np.ndarray:
         return np.concatenate([self._features[key] for key in keys])
 
-    def sentences(self, keys: list[str]) -> list[Sentence]:
-        decoder = _digest(self._decoder)
-        files = {key: self.folder / f"{key}.{decoder}.json" for key in keys} if self.folder else {}
-        self._sentences |= {key: stored for key, file in files.items() if (stored := _read(file, _SENTENCE))}
-        if missing := [key for key in dict.fromkeys(keys) if key not in self._sentences]:
-            for key, sentence in zip(missing, self.engine.describe(self.features(missing), Request()), strict=True):
-                self._sentences[key] = sentence
-                if files:
-                    write_atomically(files[key], json.dumps({"format_version": _SENTENCE_VERSION, **asdict(sentence)}))
-        return [self._sentences[key] for key in keys]
+    def sentences(self, photos: Sequence[tuple[str, Facts]]) -> list[Sentence]:
+        """For each key of features, the decoder's sentence as it is held to those facts."""
+        names = [f"{key}.{_digest((self._decoder, facts))}.json" for key, facts in photos]
+        found = {name: _read(self.folder / name, _SENTENCE) if self.folder else None for name in names}
+        if missing := {name: photo for name, photo in zip(names, photos, strict=True) if not found[name]}:
+            keys, facts = zip(*missing.values(), strict=True)
+            for name, sentence in zip(missing, self.engine.caption(self.features(keys), facts), strict=True):
+                found[name] = sentence
+                if self.folder:
+                    write_atomically(self.folder / name, _SENTENCE.dump_json(sentence))
+        return [cast(Sentence, found[name]) for name in names]
 
-    def answers(self, key: str, questions: Sequence[str]) -> list[Sentence]:
-        """Yes or no to each question about one photo."""
-        asked = _digest((self._decoder, list(questions)))
-        file = self.folder / f"{key}.{asked}.answers.json" if self.folder else None
-        if file and (stored := _read(file, _ANSWERS)):
-            return stored.answers
-        answers = self.engine.answer(self._features[key][0], questions)
+    def chances(self, key: str, questions: Sequence[str]) -> dict[str, float]:
+        """The decoder's chance of yes to each question about one photo."""
+        if not questions:
+            return {}
+        file = self.folder / f"{key}.{_digest((self._decoder, questions))}.answers.json" if self.folder else None
+        if file and (stored := _read(file, _CHANCES)):
+            return stored
+        chances = dict(zip(questions, self.engine.decoder.chances(self._features[key][0], questions), strict=True))
         if file:
-            write_atomically(file, _Answers(answers=answers).model_dump_json())
-        return answers
+            write_atomically(file, _CHANCES.dump_json(chances))
+        return chances
 
     @cached_property
     def _decoder(self) -> tuple[int, str, str]:
-        return _SENTENCE_VERSION, self.engine.decoder_id, self.engine.speed
+        return _WORDS_VERSION, self.engine.decoder_id, self.engine.speed
 
     def end_batch(self) -> None:
         self._features.clear()
-        self._sentences.clear()
 
 
 def _digest(identity: object) -> str:

@@ -13,8 +13,10 @@ from raincap.datasets.captions import CaptionedImage
 from raincap.datasets.labels import Labels, read_labels
 from raincap.derainer import Derainer
 from raincap.engines.methods import Method
+from raincap.engines.responses import blank, caption_from
 from raincap.errors import ImageError
-from raincap.model.sentences import Request
+from raincap.facts import Facts
+from raincap.model.questions import UNKNOWN, Question
 from raincap.research.evaluation.cache import Cache
 from raincap.research.evaluation.fidelity import Meter
 from raincap.research.evaluation.plan import Condition, Plan
@@ -67,6 +69,10 @@ class _Encoded:
     key: str
     seen: Seen  # without its pixels, which a batch has no room for
 
+    @property
+    def blank(self) -> bool:
+        return self.seen.photo.blank
+
 
 def plan_arms(methods: Sequence[str], conditions: Collection[Condition], *, clear_matched: bool) -> list[Arm]:
     """`plain` is always run, as the baseline. `clear_matched` checks in rain that `matched` spoils no clear photo."""
@@ -99,8 +105,8 @@ def run_trial(
 
     def encode(method: Method, photo: Image.Image, earlier: _Encoded | None) -> _Encoded:
         """The weather reader looks at a photo as it came, so one look serves all the methods."""
-        seen = Seen(method.prepare(photo), earlier.seen.look) if earlier else captioner.see(photo, method)
-        return _Encoded(cache.encode(method, seen.photo), Seen(replace(seen.photo, pixels=np.empty(0)), seen.look))
+        seen = captioner.see(photo, method, earlier.seen.look if earlier else None)
+        return _Encoded(cache.encode(method, seen.photo), replace(seen, photo=replace(seen.photo, pixels=np.empty(0))))
 
     def encode_photo(photo: Image.Image | Path, condition: Condition | None) -> dict[Arm, _Encoded]:
         first, *others = [arm for arm in arms if arm.condition == condition and arm != ours]
@@ -148,23 +154,23 @@ def _record(
 ) -> None:
     ours, targets = (cache.features([photo[each].key for photo in batch]) for each in (arm, REFERENCE))
     trial.distances.setdefault(arm, []).extend(np.abs(ours - targets).mean((1, 2)).tolist())
-    sentences = iter(cache.sentences([each[arm].key for each in batch if not each[arm].seen.photo.blank]))
-    for each, features, labels in zip(batch, ours, trial.labels[-len(batch) :], strict=True):
-        seen = each[arm].seen
-        sentence = None if seen.photo.blank else next(sentences)
-        trial.add(arm, captioner.result(sentence, seen, features, Request(), arm.method))
+    encoded = [each[arm] for each in batch]
+    facts = [captioner.facts(each.seen, features) for each, features in zip(encoded, ours, strict=True)]
+    sentences = iter(
+        cache.sentences([(each.key, known) for each, known in zip(encoded, facts, strict=True) if not each.blank])
+    )
+    for each, known, labels in zip(encoded, facts, trial.labels[-len(batch) :], strict=True):
+        result = blank(arm.method) if each.blank else caption_from(captioner.engine, next(sentences), known, arm.method)
+        trial.add(arm, result)
         if trial.asks:
-            trial.answers.setdefault(arm, []).append(_chances(labels, each[arm], arm, cache, captioner))
+            trial.answers.setdefault(arm, []).append(_chances(labels, each, known, cache))
 
 
-def _chances(labels: Labels, encoded: _Encoded, arm: Arm, cache: Cache, captioner: Captioner) -> list[float]:
+def _chances(labels: Labels, encoded: _Encoded, facts: Facts, cache: Cache) -> list[float]:
     """Of "yes" to each labelled question, as `Captioner.ask` gives it. To a blank frame, every answer is no."""
-    if encoded.seen.photo.blank or not labels.questions:
+    if encoded.blank:
         return [0.0] * len(labels.questions)
-    requests = [Request(f"{asked.question} Answer yes or no.") for asked in labels.questions]
-    questions = [request.question or asked.question for request, asked in zip(requests, labels.questions, strict=True)]
-    features = cache.features([encoded.key])[0]
-    return [
-        captioner.result(answer, encoded.seen, features, request, arm.method).probability or 0.0
-        for answer, request in zip(cache.answers(encoded.key, questions), requests, strict=True)
-    ]
+    questions = [Question.of(f"{asked.question} Answer yes or no.") or Question() for asked in labels.questions]
+    chances = cache.chances(encoded.key, [asked for each in questions for asked in each.for_decoder(facts)])
+    answers = [each.answer(facts, chances.__getitem__).probability if each.claims else None for each in questions]
+    return [UNKNOWN if chance is None else chance for chance in answers]

@@ -25,6 +25,7 @@ _SHAPED_BY: dict[StageName, tuple[str, ...]] = {
     "gate": ("restorer",),
     "style": ("backbone",),
     "reader": ("backbone", "reader"),
+    "detector": ("detector",),
 }
 # The settings that belong to one stage. They are copied with it, and training another leaves them alone.
 _DECODING = {"prompt", "opening", "max_tokens", "beam", "length_penalty", "avoid"}
@@ -33,6 +34,7 @@ _CHOSEN_FOR: dict[StageName, set[str]] = {
     "match": {"strength", "keep", "clear_below"},
     "style": _DECODING | {"style_rank", "style_blocks", "answers", "confidence"},
     "reader": {"reader"},
+    "detector": {"detector"},
 }
 
 

@@ -1,31 +1,35 @@
-"""A stage's mixture of captioned photos, each shown as it came or with weather added."""
+"""A stage's captioned photos, each shown as it came, with weather added, or as a fixed camera would see it."""
 
 import hashlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from raincap.datasets.captions import CaptionedImage, Splits
+from raincap.datasets.graphics import draw_graphic
 from raincap.datasets.labels import Labels, Question, read_labels
 from raincap.errors import TrainingError
 from raincap.facts import WEATHERS, named_in
 from raincap.media.images import load_image
 from raincap.model.choices import Speed
-from raincap.research.training.recipe import MixSchedule, Part
+from raincap.research.training.recipe import MixSchedule, Part, ShownAs
 from raincap.research.training.stage import held_out_of
 from raincap.weather.api import add_rain
+from raincap.weather.fixed_camera import as_fixed_camera
 
-# The weather that a preset shows, and its strength. The presets that are not here vary too much to say.
-_SHOWS: dict[str, tuple[str, float]] = {
-    "paper": ("rain", 3),
-    "storm": ("rain", 3),
-    "downpour": ("rain", 3),
-    "drizzle": ("rain", 1.5),
-    "lens-drops": ("rain", 1.5),
-    "fog": ("fog", 2),
-    "snow": ("snow", 2),
+# The weather that a preset shows, its strength, and the visibility. What is not here varies too much to say.
+_SHOWS: dict[str, tuple[str, float, float | None]] = {
+    "paper": ("rain", 3, 0.0),
+    "storm": ("rain", 3, 0.25),
+    "downpour": ("rain", 3, None),
+    "drizzle": ("rain", 1.5, None),
+    "lens-drops": ("rain", 1.5, None),
+    "fog": ("fog", 2, None),
+    "snow": ("snow", 2, None),
 }
 _ABOUT_THE_AIR = re.compile(r"\b(sky|sun\w*|cloud\w*|clear|wet|dry|dark|weather|overcast)\b", re.IGNORECASE)
 _SIDED = re.compile(r"\b(left|right|read(s|ing)?|say(s|ing)|words?|letters?|numbers?|clocks?)\b|\"", re.IGNORECASE)
@@ -40,22 +44,27 @@ class Sample:
     side: int | None = None
     speed: Speed = "balanced"
     encoded: bool = True
+    shown_as: ShownAs | None = None
 
     @property
     def captions(self) -> Sequence[str]:
-        return self.given.scene or self.item.captions
+        return self.given.plain or self.given.scene or self.item.captions
 
     @property
     def labels(self) -> Labels:
         """Those that are true of what is shown."""
-        if self.weather is None:
-            return self.given
-        weather, strength = _SHOWS.get(self.weather, (None, None))
-        questions = tuple(filter(_outlasts_weather, self.given.questions))
-        night = self.given.night if weather else None
-        return self.given.model_copy(
-            update={"weather": weather, "strength": strength, "night": night, "questions": questions}
-        )
+        if self.shown_as == "graphic":
+            return Labels()
+        changes: dict[str, Any] = {}
+        if self.weather:
+            weather, strength, visibility = _SHOWS.get(self.weather, (None, None, None))
+            night = self.given.night if weather else None
+            changes = {"weather": weather, "strength": strength, "night": night, "visibility": visibility}
+        if self.shown_as == "infrared":
+            changes |= {"night": True, "visibility": None}
+        if changes:
+            changes["questions"] = tuple(filter(_outlasts_weather, self.given.questions))
+        return self.given.model_copy(update=changes)
 
     @property
     def mirrors(self) -> bool:
@@ -75,12 +84,19 @@ class Sample:
         return photo.resize((width, height), Image.Resampling.BICUBIC)
 
     def shown(self) -> Image.Image:
-        return add_rain(self.clean(), weather=self.weather, seed=self.seed) if self.weather else self.clean()
+        photo = add_rain(self.clean(), weather=self.weather, seed=self.seed) if self.weather else self.clean()
+        if self.shown_as is None:
+            return photo
+        rng = np.random.default_rng(int.from_bytes(hashlib.sha256(self.key().encode()).digest()))
+        if self.shown_as == "graphic":
+            return draw_graphic(rng)
+        return as_fixed_camera(photo, rng, infrared=self.shown_as == "infrared")
 
     def key(self) -> str:
         """Equal for two samples only if they show the same pixels."""
         content = hashlib.sha256(self.item.path.read_bytes()).hexdigest()
-        return repr((content, self.side, self.weather and (self.weather, self.seed)))
+        key = repr((content, self.side, self.weather and (self.weather, self.seed)))
+        return f"{key}{self.shown_as}{self.seed}" if self.shown_as else key
 
 
 @dataclass(frozen=True)
@@ -112,9 +128,9 @@ class Mixture:
 
 def _draw(labelled: Sequence[tuple[CaptionedImage, Labels]], part: Part, seed: int) -> list[Sample]:
     """The draw does not depend on the count, so stages with like parts share what is stored of them."""
-    shown = (Sample(*each, part.weather, seed, part.side, part.speed, part.encode) for each in labelled)
+    shown = (Sample(*each, part.weather, seed, part.side, part.speed, part.encode, part.shown_as) for each in labelled)
     fitting = [each for each in shown if each.item.has(part.where) and each.says(part.says)]
-    kind = (part.side, part.weather, part.speed)
+    kind = (part.side, part.weather, part.shown_as or part.speed)
     fitting.sort(key=lambda each: hashlib.sha256(ascii((seed, kind, each.item.id)).encode()).digest())
     return fitting[: part.photos]
 

@@ -12,9 +12,9 @@ from raincap.datasets.labels import Labels
 from raincap.engines import open_engine
 from raincap.engines.methods import look_at
 from raincap.errors import TrainingError
-from raincap.facts import FAIR, WEATHERS
+from raincap.facts import FAIR, PLACES, WEATHERS
 from raincap.model.folder import ModelFolder
-from raincap.model.reader import FLAGS, THINGS
+from raincap.model.reader import FLAGS, SURROUNDINGS, THINGS
 from raincap.networks.reader_head import Reader
 from raincap.research.training.feature_store import SampleStore
 from raincap.research.training.losses import squared_weights
@@ -23,7 +23,8 @@ from raincap.research.training.recipe import ReaderSchedule
 from raincap.research.training.stage import Batch, Losses, Progress, Stage
 
 # Shares of the learning rate. The embedding has thousands of inputs, and the bias of a rare tag has far to go.
-_RATES = {"overall.weight": 0.08, "overall.bias": 15.0}
+_RATES = {"overall.weight": 0.08, "overall.bias": 15.0, "surroundings.weight": 0.08, "surroundings.bias": 15.0}
+_GRAPHIC_WEIGHT, _VISIBILITY_WEIGHT = 3.0, 8.0  # of their losses, which are small beside the others
 _SHARPNESSES = torch.logspace(-0.3, 0.3, 25)
 
 
@@ -46,7 +47,9 @@ class ReaderStage(Stage):
     schedule: ReaderSchedule
     trained: Reader
 
-    def __init__(self, mixture: Mixture, embeddings: Tensor, features: Tensor, schedule: ReaderSchedule) -> None:
+    def __init__(
+        self, mixture: Mixture, embeddings: Tensor, features: Tensor, schedule: ReaderSchedule, *, surroundings: bool
+    ) -> None:
         """`features` are those of the samples that are encoded, in order."""
         super().__init__(len(embeddings), schedule, mixture.held_out)
         encoded = torch.tensor([each.encoded for each in mixture.samples])
@@ -56,7 +59,8 @@ class ReaderStage(Stage):
             raise TrainingError(f"The reader needs photos labelled with each of: weather, {', '.join(FLAGS)}.")
         share = self.truth[: self.rest, 1:-1].nanmean(0).clamp(0.01, 0.99)
         self.weights = ((1 - share) / share) ** schedule.balance
-        self.trained = Reader(embeddings.shape[1], features.shape[2])
+        self.trained = Reader(embeddings.shape[1], features.shape[2], surroundings=surroundings)
+        self.around = torch.tensor([_surroundings(each) for each in mixture.samples])
         self.trained.look.fit(embeddings[: self.rest])
         self.trained.cell.fit(
             F.layer_norm(features[: int(encoded[: self.rest].sum())], features.shape[2:]).flatten(0, 1)
@@ -76,6 +80,9 @@ class ReaderStage(Stage):
         terms["strength"] = (errors.square() * ~strength.isnan()).mean()
         penalty = self.schedule.look_penalty * squared_weights(self.trained.overall)
         penalty = penalty + self.schedule.penalty * squared_weights(self.trained.finder)
+        if layer := self.trained.surroundings:
+            terms |= _surroundings_losses(layer(self.trained.look(batch["embeddings"])), batch["around"])
+            penalty = penalty + self.schedule.look_penalty * squared_weights(layer)
         return {"loss": torch.stack(list(terms.values())).sum() + penalty, **terms}
 
     @torch.no_grad()
@@ -92,7 +99,8 @@ class ReaderStage(Stage):
 
     def _rows(self, places: int | slice) -> Batch:
         features = self.features[self.feature_of[places]]
-        return {"embeddings": self.embeddings[places], "features": features, "truth": self.truth[places]}
+        truths = {"truth": self.truth[places], "around": self.around[places]}
+        return {"embeddings": self.embeddings[places], "features": features, **truths}
 
     def _surprises(self, weather: Tensor, flags: Tensor, truth: Tensor) -> Tensor:
         """The mean cross-entropy of the weather, and of each flag."""
@@ -108,3 +116,24 @@ def _truth(labels: Labels, encoded: bool) -> list[float]:
     kind = None if labels.weather is None else (FAIR, *WEATHERS).index(labels.weather)
     flags = [labels.holds(flag) if encoded or flag not in THINGS else None for flag in FLAGS]
     return [math.nan if each is None else float(each) for each in (kind, *flags, labels.strength if kind else None)]
+
+
+def _surroundings(sample: Sample) -> list[float]:
+    """The place's number, whether it is a graphic, and the visibility. An unlabelled fair day is clear."""
+    labels = sample.labels
+    place = labels.place and list(PLACES).index(labels.place)
+    clear = labels.visibility is None and labels.weather == FAIR and labels.night is False
+    truths = place, sample.shown_as == "graphic", 1 if clear else labels.visibility
+    return [math.nan if each is None else float(each) for each in truths]
+
+
+def _surroundings_losses(outputs: Tensor, truth: Tensor) -> Losses:
+    (places, graphic, visibility), given = outputs.split(SURROUNDINGS, 1), truth.nan_to_num()
+    error = visibility[:, 0] - given[:, 2]
+    beyond = (error > 0) & (given[:, 2] == 1) | (error < 0) & (given[:, 2] == 0)  # The output is clipped in use.
+    losses = {
+        "place": F.cross_entropy(places, given[:, 0].long(), reduction="none"),
+        "graphic": _GRAPHIC_WEIGHT * F.binary_cross_entropy_with_logits(graphic[:, 0], given[:, 1], reduction="none"),
+        "visibility": _VISIBILITY_WEIGHT * error.square() * ~beyond,
+    }
+    return {name: (loss * ~known.isnan()).mean() for (name, loss), known in zip(losses.items(), truth.T, strict=True)}

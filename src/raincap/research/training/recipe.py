@@ -42,6 +42,9 @@ def _known_weather(name: str) -> str:
 Weather = Annotated[str, AfterValidator(_known_weather)]
 
 
+ShownAs = Literal["camera", "infrared", "graphic"]
+
+
 class Schedule(Settings):
     """What the loop needs to know of any stage."""
 
@@ -106,6 +109,8 @@ class Part(Settings):
     photos: PositiveInt | None = None  # at most so many of them, drawn at random
     side: int | None = Field(default=None, ge=16)  # Their longer side is resized to this.
     weather: Weather | None = None  # a preset to add. With none, they are shown as they came.
+    # After that: as a fixed camera's frame, by day or in infrared. Or, for the reader, a graphic in the photo's place.
+    shown_as: ShownAs | None = None
     speed: Speed = "balanced"
     encode: bool = True  # For the reader: without, they are far cheaper, and teach only the weather and night.
 
@@ -133,11 +138,20 @@ class ReaderSchedule(MixSchedule):
     caution: dict[Literal["weather", "night"], NonNegativeFloat] = Field(default_factory=dict)
 
 
+class DetectorSchedule(MixSchedule):
+    """Learns a correction to DETR's classes, from boxes and from the labels person, vehicle and animal."""
+
+    mix: tuple[Part, ...] = Field(default=(Part(),), min_length=1)
+    penalty: NonNegativeFloat = 3e-3  # on the squares of the weights
+    caution: dict[Literal["person", "vehicle", "animal"], float] = Field(default_factory=dict)  # off their log-odds
+
+
 class StyleSchedule(MixSchedule):
     """Tunes the decoder on `matched`'s features of captioned photos, which are computed once."""
 
     start_from: str | None = None  # a model, by name or folder, whose style is the starting point
     questions: NonNegativeFloat = 0.5  # the weight of the yes-or-no questions, if `backbone.answers` is set
+    most_questions: PositiveInt | None = None  # Each step asks only so many of a photo's, which saves time.
     # These two are for a schedule with no mix.
     # Photos are encoded at each of these speeds in turn, so that one decoder serves them all.
     speeds: tuple[Speed, ...] = Field(default=("fast",), min_length=1)
@@ -198,6 +212,7 @@ class Stages(Settings):
     source: MatchSchedule | None = None
     joint: JointSchedule | None = None
     gate: GateSchedule | None = None
+    detector: DetectorSchedule | None = None
     style: StyleSchedule | None = None
     reader: ReaderSchedule | None = None
 

@@ -1,6 +1,7 @@
 """The style stage: the decoder learns to write one plain sentence about the scene, and to answer yes or no."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -77,14 +78,20 @@ class StyleStage(Stage):
 
     def example(self, index: int, validation: bool, rng: np.random.Generator) -> Batch:
         index = self.place(index, validation)
-        return {"features": self.store[index], "index": torch.tensor(index)}
+        return {"features": self.store[index], "index": torch.tensor(index), "draw": torch.tensor(rng.random())}
 
     def forward(self, batch: Batch, progress: Progress) -> Losses:
-        each = [
-            self._losses(features, self.samples[index])
-            for features, index in zip(batch["features"], batch["index"].tolist(), strict=True)
-        ]
+        drawn = zip(batch["features"], batch["index"].tolist(), batch["draw"].tolist(), strict=True)
+        each = [self._losses(features, self._asking_few(self.samples[at], draw)) for features, at, draw in drawn]
         return {name: torch.stack([losses[name] for losses in each]).mean() for name in each[0]}
+
+    def _asking_few(self, sample: Sample, draw: float) -> Sample:
+        if not (most := self.schedule.most_questions):
+            return sample
+        questions = sample.labels.questions
+        first = int(draw * len(questions))
+        few = (questions[first:] + questions[:first])[:most]
+        return replace(sample, given=sample.given.model_copy(update={"questions": few}))
 
     def _losses(self, features: Tensor, sample: Sample) -> Losses:
         terms, _ = word_losses(self.backbone, self.trained, features, sample)

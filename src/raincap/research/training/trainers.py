@@ -21,6 +21,7 @@ from raincap.networks.restorer import build_restorer
 from raincap.networks.stored_weights import fingerprint, load_stage
 from raincap.networks.vocabulary import Vocabulary
 from raincap.research.training.checkpoint import checkpoint_file, digest, restore_checkpoint
+from raincap.research.training.detecting import DetectorStage, DetrStates
 from raincap.research.training.driver import Driver, RunOptions
 from raincap.research.training.gating import Clues, GateStage
 from raincap.research.training.job import Job, written_by
@@ -167,6 +168,19 @@ def _train_gate(job: Job, splits: Splits) -> bool:
     return finished
 
 
+def _train_detector(job: Job, splits: Splits) -> bool:
+    """Correct DETR's classes for pictures like these."""
+    mixture = Mixture.mixed(splits, job.schedule, job.seed)
+    store = DetrStates(job.folder, mixture.samples)
+    if not job.fill(store):
+        return False
+    stage = DetectorStage(mixture, store, job.schedule)
+    finished = job.run("detector", stage, store.photos, [digest([file.name for file in store.files])])
+    stage.add_caution()
+    job.save(stage.trained)
+    return finished
+
+
 def _train_style(job: Job, splits: Splits) -> bool:
     """Teach the decoder the manner of these captions, from the features that the folder's `matched` gives."""
     recipe, schedule = job.recipe, job.schedule
@@ -200,7 +214,8 @@ def _train_reader(job: Job, splits: Splits) -> bool:
     if (size := scenes[0].shape[1]) != job.recipe.reader.feature_size:
         raise TrainingError(f"This backbone's features have {size} values. Set reader.feature_size to that.")
     torch.manual_seed(job.seed)
-    stage = ReaderStage(mixture, embeddings.stacked(), scenes.stacked(), job.schedule)
+    surroundings = job.recipe.reader.surroundings
+    stage = ReaderStage(mixture, embeddings.stacked(), scenes.stacked(), job.schedule, surroundings=surroundings)
     builds_on = [digest([file.name for file in embeddings.files + scenes.files]), digest(stage.truth.tolist())]
     finished = job.run("reader", stage, embeddings.photos, builds_on)
     stage.calibrate()
@@ -264,6 +279,7 @@ _TRAINERS: dict[str, Callable[[Job, Any], bool]] = {
     "source": _train_match,
     "joint": _train_joint,
     "gate": _train_gate,
+    "detector": _train_detector,
     "style": _train_style,
     "reader": _train_reader,
 }
