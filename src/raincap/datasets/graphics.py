@@ -3,6 +3,7 @@
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+_WHITE, _BLACK, _DARK = (255, 255, 255), (0, 0, 0), (32, 36, 40)
 _LETTERS = list("eeeettaaooiinnsshhrrdlcumwfgypbvkAST0123.,         ")
 
 
@@ -19,7 +20,7 @@ def draw_graphic(rng: np.random.Generator) -> Image.Image:
     def write(left: float, top: float, letters: int, height: int) -> None:
         pen.text((left, top), "".join(rng.choice(_LETTERS, letters)), ink, ImageFont.load_default(height))
 
-    paper, ink = [("white", "black"), ("white", "black"), ("#202428", "white"), (colour(), colour())][rng.integers(4)]
+    paper, ink = [(_WHITE, _BLACK), (_WHITE, _BLACK), (_DARK, _WHITE), (colour(), colour())][rng.integers(4)]
     pen = ImageDraw.Draw(picture := Image.new("RGB", tuple(size.tolist()), paper))
     kinds = rng.choice(["text", "panels", "bars", "plot", "shapes", "squares", "table"], rng.integers(1, 3))
     if "squares" in kinds:

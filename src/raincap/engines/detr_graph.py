@@ -68,8 +68,8 @@ def _int8_resnet(g: Graph, model: DetrFiles, pixels: Value, ranges: np.ndarray) 
         return g.QLinearConv(*maps, levels, steps, np.int8(0), *out, bias, **_geometry(layer)), *out
 
     step = np.float32(_INPUT_RANGE / 127), np.uint8(128)
-    stem, *step = convolve((g.QuantizeLinear(pixels, *step), *step), model.stem())
-    maps = _pool(g, stem), *step
+    stem = convolve((g.QuantizeLinear(pixels, *step), *step), model.stem())
+    maps = _pool(g, stem[0]), *stem[1:]
     for (first, second, third), shortcut in model.bottlenecks():
         change = convolve(convolve(convolve(maps, first), second), third, signed=True)
         passed, out = convolve(maps, shortcut, signed=True) if shortcut else maps, scale(signed=False)

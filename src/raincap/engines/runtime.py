@@ -100,7 +100,8 @@ def _code() -> str:
     """A digest of the code that makes the graphs, so that no release uses another's."""
     here = Path(__file__).parent
     files = [
-        here / f"{name}.py" for name in ("graph", "transformers", "detr_graph", "../model/smolvlm", "../model/detr")
+        here / f"{name}.py"
+        for name in ("graph", "transformers", "detr_graph", "../model/smolvlm", "../model/detr", "../model/reader")
     ]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
