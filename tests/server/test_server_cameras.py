@@ -13,12 +13,12 @@ import numpy as np
 import openai
 import pydantic
 import pytest
+from fake_facts import facts_of
 from fake_model import BLANK, NumberReader
 from PIL import Image, ImageDraw
 from serving import PERSON, STORM, WITHHELD, client_of, image, photo, serving, text, user
 
 from raincap.errors import UsageError
-from raincap.model.prompts import tag_asked_for
 from raincap.model.request import Request
 from raincap.model.result import Caption
 from raincap.server import events
@@ -314,7 +314,10 @@ def test_the_captioner_takes_each_made_up_question_for_yes_or_no_and_knows_the_t
     names = {"person_detected": "person", "isRaining": "rain", "flooded": "flood", "has_vehicle": "vehicle"}
     for name, tag in names.items():
         _, prompt = Form({"properties": {name: {"type": "boolean"}}}).prompts
-        assert tag_asked_for(Request(prompt).question) == tag
+        assert [Request(prompt).question.claims[0].by_facts(each) for each in (facts_of(tag), facts_of())] == [
+            0.9,
+            0.01,
+        ]
 
 
 def filled(field, name="it", caption=None, answer=lambda prompt: {}):

@@ -16,8 +16,8 @@ from raincap.cameras.sources.samples import Event, Marks, Sample
 from raincap.cameras.visits import Visit
 from raincap.captioner import Captioner
 from raincap.facts import THRESHOLD, Object, named_in
-from raincap.model.result import Caption
 from raincap.model.request import Request
+from raincap.model.result import Caption
 from raincap.outputs.rows import Row, rounded, row_of
 from raincap.video.selection import same_words
 
