@@ -212,7 +212,7 @@ def test_the_researcher_s_walk_through(tiny_default, tiny_resnet, monkeypatch, c
             print(json.dumps({"file_name": f"images/{number}.png", "text": captions}), file=rows)
     quick = {"--minutes 30": "--steps 1", "evaluate my-set/": "evaluate my-set/ --limit 3"}
     quick |= {"smoke": f"smoke --steps 1 --set backbone.name={tiny_resnet.as_posix()}"}
-    follow(steps_of(ROOT / "docs/research.md"), quick)
+    follow(itertools.takewhile(lambda step: step[0] == "sh", steps_of(ROOT / "docs/research.md")), quick)
     printed = capsys.readouterr().out
     assert [
         word

@@ -89,3 +89,16 @@ def test_structure_loss_ignores_levels_and_ranks_damage_as_ssim_does():
     damaged = [clean + strength * (noise(1, 1, 48, 48, seed=1) - 0.5) for strength in (0.4, 0.1, 0.8, 0.2)]
     ssim = [structural_similarity(each[0, 0].numpy(), clean[0, 0].numpy(), data_range=1) for each in damaged]
     assert np.argsort([-structure_loss(each, clean).item() for each in damaged]).tolist() == np.argsort(ssim).tolist()
+
+
+@torch.no_grad()
+def test_mixed_precision_leaves_the_papers_restoration_as_it_is_behind_a_thick_veil():
+    torch.manual_seed(0)
+    widths = dict.fromkeys(("light", "transmission", "streaks"), (8, 8, 8))
+    restorer, rainy = build_restorer(RestorerSettings(design="pix2pix", **widths)), 0.5 + torch.rand(1, 3, 32, 32) / 50
+    torch.nn.init.constant_(restorer.transmission.up[0][1].bias, -4)
+    exact = restorer(rainy)
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed = restorer(rainy)
+    assert exact.transmission.median() < 0.03
+    torch.testing.assert_close(mixed.restored, exact.restored, atol=1e-5, rtol=0)

@@ -137,7 +137,8 @@ def test_a_recipe_means_what_it_meant(notes):
     ],
     release=[*(f"smolvlm-{stage}" for stage in ("restorer", "match", "gate", "style", "reader"))],
 )
-def test_a_paused_run_takes_the_step_that_the_release_took(notes, name):
+def test_a_paused_run_takes_the_step_that_the_release_took(notes, name, monkeypatch):
+    monkeypatch.setattr("raincap.research.training.driver.Driver.shrink_checkpoint", lambda _: None)  # Read below.
     paused = notes["runs"][name]
     checkpoint = Path(paused["checkpoint"])
     first = read_state(checkpoint).history

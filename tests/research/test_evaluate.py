@@ -10,12 +10,14 @@ import torch
 from conftest import run_in_process
 from PIL import Image
 from pycocoevalcap.cider.cider import Cider
+from safetensors.torch import load_file
 
 import raincap
 from raincap.datasets.captions import read_captions
 from raincap.datasets.tokenizer import tokenize
 from raincap.engines.methods import Method
 from raincap.model.folder import ModelFolder
+from raincap.research.attention import attention_per_word
 from raincap.research.reproduction.figures import loss_curves
 
 CPU = torch.device("cpu")
@@ -182,6 +184,37 @@ def test_given_depth_shapes_the_rain_and_a_changed_run_can_be_restarted(reproduc
     after = json.loads((tmp_path / "run" / "table.json").read_text())
     assert after["settings"]["depth"] == str(maps) and after["settings"]["weights"] != before["settings"]["weights"]
     assert after["rows"][1]["feature_distance"] != before["rows"][1]["feature_distance"]
+
+
+def test_a_model_stores_only_what_differs_from_its_resnet(reproduce, scenes, tiny_resnet, tmp_path, capsys):
+    assert reproduce("smoke", scenes, tmp_path, "--steps", 2, "--set", "train.match.first_stages=2") == 0
+    shown = capsys.readouterr().err
+    assert re.search(r"match: step 2/2, validation: .*zero [\d.]+, size [\d.]+\n(  .+ \(clear: .+\)\n){2}", shown)
+    target, match = (load_file(tmp_path / "model" / f"{stage}.safetensors") for stage in ("target", "match"))
+    assert {key.split(".")[2] for key in target if key.startswith("encoder.")} == {"3"}  # Only it was tuned.
+    assert {key.split(".")[2] for key in match if key.startswith("source.")} == {"embedder", "0", "1"}
+    assert not any("running" in key for key in [*target, *match])
+
+    trained = load_file(tmp_path / "model" / "runs" / "match.safetensors")
+    assert all(key.startswith("model/") for key in trained)  # A finished stage keeps no optimizer state.
+    loaded = raincap.load(tmp_path / "model").engine.source("match").state_dict()
+    torch.testing.assert_close(loaded, {key: trained[f"model/source.{key}"] for key in loaded}, atol=0, rtol=0)
+
+
+def test_attention_is_drawn_for_each_word_and_only_for_the_papers_captioner(finished, tiny_model, scenes, tmp_path):
+    photo, bad = scenes / "images" / "40.png", tmp_path / "bad.png"
+    bad.touch()
+    command = ("caption", photo, bad, "--attention", tmp_path / "maps", "--model")
+    assert run_in_process(*command, tiny_model) == 2
+    assert run_in_process(*command, finished / "model") == 1
+    assert [file.name for file in (tmp_path / "maps").iterdir()] == ["40.png"]
+    assert run_in_process(*command, finished / "model") == 2  # It would overwrite that.
+
+    captioner = raincap.load(finished / "model")
+    tiles = attention_per_word(captioner, Image.open(photo), "matched")
+    assert [word for word, _ in tiles] == tokenize(captioner.caption(photo).text)
+    sheet = Image.open(tmp_path / "maps" / "40.png")
+    assert np.array_equal(sheet.crop((228, 28, 228 + 224, 28 + 168)), tiles[1][1])
 
 
 def test_missing_photos_are_listed_before_training(reproduce, scenes, tmp_path, capsys):

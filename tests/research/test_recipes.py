@@ -61,7 +61,7 @@ def test_the_paper_recipe_has_the_papers_sizes_and_losses():
     assert restorer.losses == RestorationWeights(layers=1)
     assert (match.photos, match.losses, match.depths, match.window) == (80_000, RestorationWeights(), (0,), None)
     assert (recipe.backbone.name, recipe.backbone.grid, recipe.restorer.design) == (
-        "microsoft/resnet-101",
+        "timm/resnet50.tv_in1k",
         14,
         "pix2pix",
     )

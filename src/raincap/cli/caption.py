@@ -19,7 +19,7 @@ from raincap.cluster.captioning import caption_on_ray
 from raincap.cluster.session import check_ray
 from raincap.errors import ImageError, RaincapError, UsageError, report
 from raincap.media.file_types import is_photo, is_video
-from raincap.media.paths import find_images
+from raincap.media.paths import find_images, output_names
 from raincap.model.result import Caption
 from raincap.outputs.caption_job import CaptionJob
 from raincap.outputs.destinations import open_destination
@@ -91,6 +91,9 @@ def caption(
         list[str] | None, _video(metavar="L,T,R,B", help="Do not look for changes here. Repeatable.")
     ] = None,
     engine: Annotated[Engine, _in(_speed, common.EngineOption)] = common.DEFAULT_ENGINE,
+    attention: Annotated[
+        Path | None, _output(metavar="DIR", help="With the paper's model, also draw where each word looked.")
+    ] = None,
 ) -> None:
     """Caption photos or video taken in bad weather."""
     job = CaptionJob(model, device, Speed(speed).value, Method(method).value, prompt, detail, batch_size, engine.value)
@@ -108,8 +111,8 @@ def caption(
 
         if sidecar_name:
             raise UsageError("--sidecar-name is for photos, not video")
-        if ray is not None:
-            raise UsageError("--ray is for photos, not video")
+        if ray is not None or attention:
+            raise UsageError(f"{'--attention' if attention else '--ray'} is for photos, not video")
         asked = VideoOptions(
             method=job.method,
             prompt=prompt,
@@ -144,6 +147,12 @@ def caption(
         raise UsageError(f"--sidecar-name needs one of these formats: {sidecars}")
     photos = _find_photos(paths)
     file = chosen.writer_class().choose_file(paths, photos, output)
+    if attention:
+        from raincap.research.attention import write_attention  # It imports torch.
+
+        sheets = {photo: attention / f"{name}.png" for photo, name in output_names(photos, tags=()).items()}
+        common.check_outputs(sheets.values(), photos, overwrite=overwrite or resume)
+        write_attention(job.load(), sheets, job.method)
     _caption_photos(job, photos, chosen, Options(file, overwrite, resume, sidecar_name, prompt=prompt), ray, workers)
 
 

@@ -60,7 +60,9 @@ def train(
     steps: Steps = None,
     minutes: Minutes = None,
     workers: Workers = 0,
-    checkpoint_seconds: Annotated[float, typer.Option(min=0, help="Time between checkpoints.")] = 60,
+    checkpoint_seconds: Annotated[
+        float | None, typer.Option(min=0, help="Time between checkpoints.", show_default="60, or more for large ones")
+    ] = None,
     restart: Annotated[bool, typer.Option("--restart", help="Discard this stage and train it anew.")] = False,
 ) -> None:
     """Train one stage of a model, or all of them. Run the same command again to resume it."""

@@ -13,7 +13,7 @@ from rich.progress import BarColumn, Progress
 from raincap.cli import common
 from raincap.datasets.captions import CaptionedImage, Splits, read_captions, require_images, split_set
 from raincap.datasets.pairs import Pairs, checked_pairs, find_rainy_set, open_pairs
-from raincap.errors import DataError, ImageError, report
+from raincap.errors import DataError, ImageError, one_line, report
 from raincap.media.images import load_image
 from raincap.media.paths import find_images
 from raincap.research.training.checkpoint import RunState
@@ -94,7 +94,7 @@ def readable_pairs(images: Path | None, stored: Path | None, recipe: Recipe) -> 
 
 @contextmanager
 def run_options(
-    minutes: float | None, workers: int, checkpoint_seconds: float = 60, restart: bool = False
+    minutes: float | None, workers: int, checkpoint_seconds: float | None = None, restart: bool = False
 ) -> Iterator[RunOptions]:
     display = _Display()
     try:
@@ -121,6 +121,8 @@ class _Display:
         else:
             values = ", ".join(f"{key} {value:.4f}" for key, value in state.history[-1].validation.items())
             self.console.print(f"{line}, validation: {values}")
+            for caption in state.history[-1].captions:
+                self.console.print(f"  {one_line(caption)}")
 
     def on_cache(self, done: int, total: int) -> None:
         self._show(f"caching features: {done}/{total} photos", done, total)

@@ -1,4 +1,4 @@
-"""The facts that a captioned set may give for a photo, beside its captions. See docs/data.md."""
+"""The facts that a captioned set may give for a photo, beside its captions. See docs/research.md."""
 
 import ast
 import json

@@ -101,11 +101,11 @@ def random_crop(size: tuple[int, int], rng: np.random.Generator) -> Callable[[Im
 def _resized(example: Example, size: int) -> Example:
     if example["clean"].shape[:2] == (size, size):
         return example
-    if "streaks" in example:  # The photo shows T·S, so that is what averages. S alone is huge wherever T is small.
-        example["streaks"] = example["streaks"] * example["transmission"]
+    if "streaks" in example:  # The photo shows T·(J + S), so that is what averages, and Eq. 4 still holds.
+        example["streaks"] = (example["clean"] + example["streaks"]) * example["transmission"]
     example = {name: resize(part, size, size).reshape(size, size, -1) for name, part in example.items()}
     if "streaks" in example:
-        example["streaks"] /= example["transmission"].clip(1 / WHITE)
+        example["streaks"] = example["streaks"] / example["transmission"].clip(1 / WHITE) - example["clean"]
     return example
 
 

@@ -1,12 +1,12 @@
 """The paper's own captioner as a backbone (section 3): a ResNet, and an LSTM decoder with attention."""
 
 import copy
-from typing import Any, cast
+from pathlib import Path
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers import ResNetModel
 
 from raincap.errors import DataError
 from raincap.model.choices import Speed
@@ -15,31 +15,10 @@ from raincap.model.sentences import Sentence
 from raincap.model.settings import AttendTellSettings
 from raincap.networks.attention_decoder import AttentionDecoder, beam_search
 from raincap.networks.backbone import Backbone, View
-from raincap.networks.stored_weights import fingerprint, load_stage
+from raincap.networks.resnet import ResNetEncoder
+from raincap.networks.stored_weights import fingerprint, inherit, load_stage
 from raincap.networks.vocabulary import START, Vocabulary
-from raincap.system import hub
 from raincap.system.devices import pooling_device
-
-_MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # of ImageNet, which the ResNets learned on
-
-
-class ResNetEncoder(nn.Module):
-    """Fig. 3, before the pooling."""
-
-    def __init__(self, resnet: Any) -> None:
-        super().__init__()
-        self.stem, self.stages = resnet.embedder, resnet.encoder.stages
-
-    def train(self, mode: bool = True) -> "ResNetEncoder":
-        """Batch norm keeps ImageNet's statistics, so that a result depends on neither batch nor process count."""
-        return super().train(False)
-
-    def forward(self, images: Tensor, depth: int = 0) -> Tensor:
-        mean, deviation = (images.new_tensor(values).view(3, 1, 1) for values in (_MEAN, _DEVIATION))
-        maps = self.stem(((images - mean) / deviation).contiguous(memory_format=torch.channels_last))
-        for stage in self.stages[: depth or None]:
-            maps = stage(maps)
-        return maps
 
 
 class AttendTell(Backbone):
@@ -47,12 +26,10 @@ class AttendTell(Backbone):
         """ImageNet's encoder, and a decoder that has learned nothing."""
         super().__init__()
         self.settings, self.vocabulary, self.input_size = settings, vocabulary, settings.input_size
-        folder = hub.fetch(settings.name, settings.revision)
-        with hub.reading(settings.name), torch.random.fork_rng([]):
-            hub.require_type(folder, settings.name, "resnet")
-            resnet = ResNetModel.from_pretrained(folder, dtype=torch.float32, use_safetensors=True)
-        self.encoder = ResNetEncoder(resnet.to(memory_format=torch.channels_last)).eval()
-        self.decoder = AttentionDecoder(settings, resnet.config.hidden_sizes[-1], len(vocabulary.words))
+        self.encoder = ResNetEncoder(settings.name, settings.revision)
+        if settings.revision != "main" or Path(settings.name).is_dir():  # Otherwise the download may change.
+            inherit(self.encoder)
+        self.decoder = AttentionDecoder(settings, self.encoder.width, len(vocabulary.words))
         self._identify()
 
     @classmethod
@@ -69,7 +46,7 @@ class AttendTell(Backbone):
 
     def new_source(self) -> nn.Module:
         """Section 4.4: the source encoder has the target's architecture, and here starts from its weights."""
-        return copy.deepcopy(self.encoder).requires_grad_(True)
+        return inherit(copy.deepcopy(self.encoder)).requires_grad_(True)
 
     def check_view(self, side: int, depth: int) -> None:
         if depth > len(self.encoder.stages):

@@ -62,10 +62,13 @@ class Pix2PixRestorer(Restorer):
 
     def layers(self, rainy: Tensor, window: Window | None) -> tuple[Tensor, Tensor, Tensor]:
         rainy = _cut(rainy, window)
-        base, detail = split_layers(_pad(rainy, self.multiple))
-        light = self.light(base).sigmoid()
-        transmission = F.logsigmoid(self.transmission(torch.cat([base, detail], 1))).clamp(min=_LEAST_LOG_T).exp()
-        return _trim(light, rainy), _trim(transmission, rainy), _trim(self.streaks(detail).tanh(), rainy)
+        # Eq. 8 multiplies an error in A or T by up to 1/T, so half precision's rounding would drown the scene.
+        with torch.autocast(rainy.device.type, enabled=False):
+            base, detail = split_layers(_pad(rainy, self.multiple))
+            light = self.light(base).sigmoid()
+            transmission = F.logsigmoid(self.transmission(torch.cat([base, detail], 1))).clamp(min=_LEAST_LOG_T).exp()
+            streaks = self.streaks(detail).tanh()
+        return _trim(light, rainy), _trim(transmission, rainy), _trim(streaks, rainy)
 
 
 class CascadeRestorer(Restorer):

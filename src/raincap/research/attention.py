@@ -1,6 +1,9 @@
 """Where the paper's decoder looked as it wrote each word (Fig. 4)."""
 
 import math
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,8 +12,9 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from raincap.captioner import Captioner
 from raincap.engines.methods import Method
 from raincap.engines.torch import TorchEngine
-from raincap.errors import UsageError
-from raincap.media.images import from_float, to_float
+from raincap.errors import ImageError, UsageError
+from raincap.media.images import from_float, save_png, to_float
+from raincap.model.pixels import is_blank
 from raincap.networks.attend_tell import AttendTell
 
 _TILE, _LABEL, _COLUMNS = 224, 28, 5  # pixels, pixels and tiles
@@ -33,7 +37,15 @@ def attention_per_word(captioner: Captioner, photo: Image.Image, method: str) ->
     return tiles
 
 
-def contact_sheet(tiles: list[tuple[str, Image.Image]]) -> Image.Image:
+def write_attention(captioner: Captioner, files: Mapping[Path, Path], method: str) -> None:
+    """Draw each photo's attention into its file. One that is unreadable or blank gets none, as it has no words."""
+    for path, file in files.items():
+        with suppress(ImageError):
+            if not is_blank(photo := captioner.read(path)):
+                save_png(_contact_sheet(attention_per_word(captioner, photo, method)), file)
+
+
+def _contact_sheet(tiles: list[tuple[str, Image.Image]]) -> Image.Image:
     """Each tile under its word, in reading order."""
     width, height = _TILE + 4, tiles[0][1].height + _LABEL
     size = width * min(len(tiles), _COLUMNS), height * math.ceil(len(tiles) / _COLUMNS)

@@ -17,6 +17,9 @@ from raincap.system.storage import write_atomically
 # The SHA-256 of `model.safetensors` at each revision that raincap's own models name. A mirror may hold only the
 # main branch, which will do if it has the same weights.
 KNOWN_WEIGHTS = {
+    ("timm/resnet50.tv_in1k", "78f3ecfdb38e06d9b8397f662e7ab8fee96026fa"): (
+        "5d061a3c593d795bfe682d9b152bafbcf550579873492def3515b46db1189888"
+    ),
     ("HuggingFaceTB/SmolVLM-256M-Instruct", "d039ab0d4b9311b617e8ffec1d06c8464364aeb3"): (
         "74dea5904032e5ae99a2e0eef5179e6ac0f1dedc3ab0c7c2a5d4d387c843203e"
     ),

@@ -93,7 +93,7 @@ def is_the_papers(model: Manifest) -> bool:
 
     def losses(stage: StageName) -> set[str]:
         recipe = model.stages[stage].recipe if stage in model.stages else {}
-        others = {"direction": recipe.get("direction"), "depths": any(recipe.get("depths", ()))}
+        others = {key: recipe.get(key) for key in ("direction", "squared")} | {"depths": any(recipe.get("depths", ()))}
         return {name for name, weight in (recipe.get("losses", {}) | others).items() if weight}
 
     networks = (model.backbone.kind, model.restorer.design) == ("attend-tell", "pix2pix")

@@ -22,6 +22,7 @@ class Record(BaseModel):
     step: int
     training: dict[str, float]  # means since the record before
     validation: dict[str, float]
+    captions: list[str] = []  # of a few validation photos
 
 
 class RunState(BaseModel):

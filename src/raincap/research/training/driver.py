@@ -26,6 +26,8 @@ from raincap.research.training.stage import Batch, Progress, Stage, TrainingBatc
 from raincap.system.devices import find_device
 
 _LAST_LEG = 6  # steps
+_CHECKPOINT_SECONDS = 60.0
+_CHECKPOINT_SHARE = 0.005  # of a run's time, at most, goes to writing checkpoints
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class RunOptions:
 
     minutes: float | None = None  # Pause after this long. The same call goes on from there.
     workers: int = 0  # threads that make the rain
-    checkpoint_seconds: float = 60.0
+    checkpoint_seconds: float | None = None  # By default a minute, or longer if a checkpoint is slow to write.
     restart: bool = False  # Discard what this stage has trained so far.
     on_step: Callable[[str, RunState, int], None] | None = None  # given the run's name, state and total of steps
     on_cache: Callable[[int, int], None] | None = None  # given the photos done, and their total
@@ -82,6 +84,10 @@ class Driver:
             )
         self._run(steps, None if self.deadline is None else self.deadline - time.monotonic(), self.options)
         return self.state.step == steps
+
+    def shrink_checkpoint(self) -> None:
+        """Once the last step is taken, Adam's state, which is two thirds of the file, is of no more use."""
+        self.once(lambda: save_checkpoint(self.checkpoint, self.state, self.stage.trained, []))
 
     def train_until(self, deadline: float) -> None:
         """Train so that the learning rate has run down at `deadline`, a time of `time.monotonic`.
@@ -151,6 +157,7 @@ def run(stage: Stage, state: RunState, checkpoint: Path, seed: int, options: Run
 
     started = saved = time.monotonic()
     earlier_seconds = state.seconds
+    interval = _CHECKPOINT_SECONDS if options.checkpoint_seconds is None else options.checkpoint_seconds
     for batch in batches.of(range(state.step, schedule.steps), options.workers):
         model.train()
         losses = model(_to(batch, accelerator.device), Progress(state.step, seed * 1_000_003 + state.step))
@@ -172,9 +179,11 @@ def run(stage: Stage, state: RunState, checkpoint: Path, seed: int, options: Run
             accelerator.set_trigger()
         stopping = accelerator.check_trigger() or finished
         if accelerator.is_main_process:
-            if stopping or now - saved >= options.checkpoint_seconds:
+            if stopping or now - saved >= interval:
                 save_checkpoint(checkpoint, state, stage.trained, optimizers)
-                saved = now
+                saved = time.monotonic()
+                if options.checkpoint_seconds is None:
+                    interval = max(_CHECKPOINT_SECONDS, (saved - now) / _CHECKPOINT_SHARE)
             if options.on_step:
                 options.on_step(checkpoint.stem, state, schedule.steps)
         if stopping:
@@ -194,7 +203,9 @@ def validate(stage: Stage, step: int, device: torch.device) -> dict[str, float]:
 
 def _record(stage: Stage, state: RunState, device: torch.device) -> None:
     training = {name: sum(row[name] for row in state.pending) / len(state.pending) for name in state.pending[0]}
-    state.history.append(Record(step=state.step, training=training, validation=validate(stage, state.step, device)))
+    validation = validate(stage, state.step, device)
+    captions = stage.review(validation, device)
+    state.history.append(Record(step=state.step, training=training, validation=validation, captions=captions))
     state.pending = []
 
 

@@ -89,6 +89,12 @@ class Job(Driver):
         self.resume(run_name, stage, self.identity(stage, photos, builds_on))
         return self.train()
 
+    def train(self, steps: int | None = None) -> bool:
+        first, finished = self.state.step, super().train(steps)
+        if finished and self.state.step > first:
+            self.shrink_checkpoint()
+        return finished
+
     def save(
         self, weights: nn.Module, name: StageName | None = None, record: StageRecord | None = None, **fields: Any
     ) -> None:

@@ -23,6 +23,15 @@ def feature_loss(source: Tensor, target: Tensor) -> Tensor:
     return F.l1_loss(source.float(), target.float())
 
 
+def squared_loss(source: Tensor, target: Tensor) -> Tensor:
+    """‖F_S − F_T‖² / ‖F_T‖² for each photo, so that answering zero costs 1 whatever the encoder.
+
+    Where rain leaves a feature uncertain, this is least at its mean. Eq. 11 is least at its median, often zero.
+    """
+    error, size = (each.float().square().flatten(1).mean(1) for each in (source - target, target))
+    return (error / size.clamp(min=1e-12)).mean()
+
+
 def direction_loss(source: Tensor, target: Tensor) -> Tensor:
     """One minus the cosine of F_S and F_T [B, L, D], each less F_T's mean over the photo.
 

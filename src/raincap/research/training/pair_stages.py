@@ -6,12 +6,15 @@ import numpy as np
 import torch
 
 from raincap.datasets.pairs import Pairs
+from raincap.errors import TrainingError
 from raincap.networks.backbone import Backbone, MatchedEncoder, View
 from raincap.networks.restorer import Restorer, Window
 from raincap.networks.tensors import enlarge
-from raincap.research.training.losses import direction_loss, feature_loss, restoration_losses
+from raincap.research.training.losses import direction_loss, feature_loss, restoration_losses, squared_loss
 from raincap.research.training.recipe import MatchSchedule, PairSchedule, RestorerSchedule
-from raincap.research.training.stage import Batch, Losses, Progress, Stage
+from raincap.research.training.stage import Batch, Losses, Progress, Stage, validation_batch
+
+_LEAST_SIZE = 0.25  # Features this much smaller than the target's, and no nearer to them than zero is, have collapsed.
 
 
 class PairStage(Stage):
@@ -53,9 +56,12 @@ class MatchStage(PairStage):
     schedule: MatchSchedule
     trained: MatchedEncoder
 
-    def __init__(self, encoder: MatchedEncoder, backbone: Backbone, pairs: Pairs, schedule: MatchSchedule) -> None:
+    def __init__(
+        self, encoder: MatchedEncoder, backbone: Backbone, pairs: Pairs, schedule: MatchSchedule, shown: int = 0
+    ) -> None:
+        """Each validation captions `shown` of its photos."""
         super().__init__(pairs, schedule)
-        self.trained, self.backbone = encoder, backbone
+        self.trained, self.backbone, self.shown = encoder, backbone, shown
         self.side = schedule.window or backbone.input_size  # of what the encoder sees
         for depth in schedule.depths:
             backbone.check_view(self.side, depth)
@@ -86,5 +92,28 @@ class MatchStage(PairStage):
         with torch.no_grad():
             target = self.backbone.encode(enlarge(truth["clean"], self.side), None, replace(view, keep=1.0))
         features = feature_loss(source, target)
-        loss = schedule.direction * direction_loss(source, target) if schedule.direction else features
-        return {**losses, "features": features, "loss": loss + losses.get("loss", 0.0)}
+        loss = squared_loss(source, target) if schedule.squared else features
+        loss = schedule.direction * direction_loss(source, target) if schedule.direction else loss
+        losses |= {"features": features, "loss": loss + losses.get("loss", 0.0)}
+        if not self.training:  # Eq. 11 for an encoder that answers zero, and the size of F_S as a share of F_T's
+            losses["zero"] = feature_loss(torch.zeros_like(target), target)
+            losses["size"] = source.float().abs().mean() / losses["zero"].clamp(min=1e-12)
+        return losses
+
+    @torch.no_grad()
+    def review(self, validation: dict[str, float], device: torch.device) -> list[str]:
+        size, loss, zero = (validation[name] for name in ("size", "features", "zero"))
+        if size < _LEAST_SIZE and loss > 0.95 * zero:
+            raise TrainingError(
+                f"Matching has collapsed: the features have shrunk to {size:.0%} of their proper size, and their loss "
+                f"of {loss:.3g} is about that of answering zero, {zero:.3g}. Start again with a lower learning_rate, "
+                "a longer warmup or a better restorer, or set squared = true in the recipe."
+            )
+        if not self.shown:
+            return []
+        batch = {name: images[: self.shown].to(device) for name, images in validation_batch(self, 0).items()}
+        restorer, backbone = self.trained.restorer, self.backbone
+        seen = restorer(batch["rainy"]).restored.clamp(0, 1) if restorer else batch["rainy"]
+        rainy = backbone.caption(backbone.encode(enlarge(seen, backbone.input_size), self.trained.source))
+        clear = backbone.caption(backbone.encode(enlarge(batch["clean"], backbone.input_size)))
+        return [f"{ours.text} (clear: {theirs.text})" for ours, theirs in zip(rainy, clear, strict=True)]

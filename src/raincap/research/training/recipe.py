@@ -97,6 +97,8 @@ class MatchSchedule(PairSchedule):
     keep: TokenShare = 1.0  # The source encoder merges its patches into this share.
     # With a weight, the loss on the features' direction takes the place of Eq. 11.
     direction: NonNegativeFloat = 0.0
+    squared: bool = False  # Or else the squared error does, which cannot collapse to zero.
+    first_stages: int | None = Field(default=None, ge=1, le=4)  # Of a ResNet, only the stem and these stages learn.
     int8: bool = False  # Multiply by the frozen weights in int8, or in half precision on a GPU.
     start_from: str | None = None  # a model, by name or folder, whose source encoder is the starting point
 

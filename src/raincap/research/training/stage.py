@@ -8,6 +8,7 @@ from functools import lru_cache
 from itertools import islice
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
@@ -52,6 +53,10 @@ class Stage(nn.Module):
     def forward(self, batch: Batch, progress: Progress) -> Losses:
         """Means over the batch."""
         raise NotImplementedError
+
+    def review(self, validation: dict[str, float], device: torch.device) -> list[str]:
+        """Raise TrainingError if these means show that the run has failed. Gives any captions to show beside them."""
+        return []
 
     def rate_of(self, name: str) -> float:
         """The learning rate of one parameter of `trained`, as a share of the schedule's."""

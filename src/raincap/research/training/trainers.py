@@ -119,7 +119,12 @@ def _train_match(job: Job, pairs: Pairs) -> bool:
     if job.schedule.start_from:
         earlier = MatchedEncoder(deepcopy(restorer), encoder.source)
         load_stage(ModelFolder.find(job.schedule.start_from), job.written[0], earlier)
-    stage = MatchStage(encoder, backbone, pairs, job.schedule)
+    if job.schedule.first_stages:
+        if job.recipe.backbone.kind != "attend-tell":
+            raise TrainingError("first_stages is for a ResNet. For this backbone, set backbone.blocks.")
+        for late in list(encoder.source.get_submodule("stages").children())[job.schedule.first_stages :]:
+            late.requires_grad_(False)
+    stage = MatchStage(encoder, backbone, pairs, job.schedule, shown=2)
     builds_on = [backbone.encoder_id, fingerprint(restorer) if restorer else ""]
     state = job.resume(job.name, stage, job.identity(stage, pairs.photos, builds_on))
     if restorer and state.step == job.schedule.steps and checkpoint_file(job.output, "joint").exists():
