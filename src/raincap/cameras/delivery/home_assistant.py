@@ -90,10 +90,9 @@ def states(report: Report) -> dict[str, str]:
     }
 
 
-def events(row: dict[str, Any]) -> dict[str, str]:
-    """The same for an alert: an event for each of its rules."""
-    event = {"event_type": "alert", **{key: row[key] for key in ("id", "time", "camera", "message")}}
-    event["picture"] = "event" not in row  # The image is then this alert's.
+def events(row: dict[str, Any], picture: bool) -> dict[str, str]:
+    """The same for an alert: an event for each of its rules. `picture` says that the image is this alert's."""
+    event = {"event_type": "alert", "picture": picture, **{key: row[key] for key in ("id", "time", "camera", "message")}}
     if row["source"] == ITSELF:
         return {"notice": json.dumps(event)}
     return {f"event_{slug(rule)}": json.dumps(event | {"rule": rule}) for rule in row["alerts"]}

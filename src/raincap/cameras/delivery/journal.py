@@ -20,16 +20,19 @@ from typing import Any, NamedTuple
 
 from raincap.errors import RaincapError, UsageError
 from raincap.outputs.rows import Row
-from raincap.system.storage import Journal, atomic_path, write_all
+from raincap.system.storage import Journal, atomic_path, write_all, write_atomically
 from raincap.system.urls import HIDDEN, public_name, without_secrets
 
 FORMAT_VERSION = 2  # Version 1 was JSON Lines.
-MOST_PICTURES = 300  # that wait in memory alone. Further posts go without theirs.
+ROOM = 4_000_000  # bytes that the file takes at once, so that alerts can wait in it when the disk is full
+MOST_PICTURES = 300  # that wait in memory alone, or for rows that are no alerts. Further posts go without theirs.
 
 _TABLES = f"""
     PRAGMA user_version = {FORMAT_VERSION};
     CREATE TABLE facts (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
     CREATE TABLE outbox (number INTEGER PRIMARY KEY, receiver TEXT NOT NULL, row TEXT NOT NULL, picture BLOB);
+    CREATE TABLE room AS SELECT zeroblob({ROOM});
+    DROP TABLE room;
 """
 _OPENINGS = {"jsonl": rb'\{"time"', "text": rb"\d{4}-\d\d-"}
 
@@ -75,6 +78,7 @@ class CameraJournal:
                 self._database.close()
             if self._path and not self._output and not self._outbox:
                 self._path.unlink(missing_ok=True)
+                _rollback_file(self._path).unlink(missing_ok=True)
             self._path = self._output = self._database = None
             self._outbox.clear()
 
@@ -89,6 +93,7 @@ class CameraJournal:
             self._apply(facts)
             for post in posts:
                 crowded = sum(bool(each and each.picture) for each in self._new_posts.values()) >= MOST_PICTURES
+                crowded |= "alerts" not in post.row and len(self._outbox) >= MOST_PICTURES
                 self._add(post._replace(picture=None) if crowded else post)
             if line and self._output:
                 self._apply({"file": {"unwritten": (_size(self._output), line)}})
@@ -185,8 +190,8 @@ class CameraJournal:
             if self._database:
                 self._commit(self._database)
             else:  # It appears whole, also in place of version 1.
-                Path(f"{path}-journal").unlink(missing_ok=True)  # SQLite's own, left from one that was deleted
-                with atomic_path(path) as partial, closing(_connect(partial)) as database:
+                write_atomically(_rollback_file(path), bytes(ROOM // 16))
+                with atomic_path(path) as partial, closing(sqlite3.connect(partial)) as database:
                     database.executescript(f"PRAGMA journal_mode = MEMORY; {_TABLES}")
                     self._commit(database)
                 self._database = _connect(path)
@@ -226,7 +231,14 @@ class CameraJournal:
 
 
 def _connect(path: Path) -> sqlite3.Connection:
-    return sqlite3.connect(path, check_same_thread=False)
+    """The rollback file is kept, and freed pages are not copied into it, so that a change needs no new room."""
+    database = sqlite3.connect(path, check_same_thread=False)
+    database.executescript("PRAGMA journal_mode = PERSIST; PRAGMA secure_delete = OFF")
+    return database
+
+
+def _rollback_file(path: Path) -> Path:
+    return Path(f"{path}-journal")
 
 
 def _check_version(path: Path, version: int, expected: int) -> None:

@@ -67,7 +67,7 @@ class Mqtt:
         self._trouble: str | None = None
         self._assistant: str | None = None  # "online" or "offline", once Home Assistant has said
         self._left = -math.inf  # when it went offline
-        self._unheard = deque[tuple[float, Post]](maxlen=1000)  # the alerts sent before it said either, and when
+        self._unheard = deque[tuple[float, Post]](maxlen=200)  # the alerts sent before it said either, and when
 
     def start(self, wake: Callable[[], None], *, may_host: bool = True, withdraw: bool = True) -> None:
         """`wake` is called when alerts can go. With `withdraw`, entities that are no longer ours are deleted."""
@@ -100,7 +100,7 @@ class Mqtt:
             raise Undelivered("Home Assistant is away")
         if post.picture:
             self.show(post.row["camera"], {"image": post.picture})
-        for key, event in home_assistant.events(post.row).items():
+        for key, event in home_assistant.events(post.row, bool(post.picture) and self._is_host).items():
             client.publish(f"{topic}/{key}", event)
         sent = client.publish(f"{topic}/alert", json.dumps(post.row), qos=1)
         with suppress(RuntimeError):  # The connection has just been lost.
@@ -108,9 +108,9 @@ class Mqtt:
         if sent.rc or not sent.is_published():
             raise Undelivered("it did not confirm an alert")
         if assistant is None:
-            self._unheard.append((time.monotonic(), post._replace(picture=None)))
+            self._unheard.append((time.monotonic(), post))
         elif assistant == "offline":
-            self._journal.record({}, posts=[Post(_PARKED, post.row)])
+            self._journal.record({}, posts=[post._replace(receiver=_PARKED)])
 
     def _topic(self, camera: str) -> str:
         return f"{self._base}/{slug(camera)}"
