@@ -182,12 +182,12 @@ def test_the_camera_owner_s_walk_through(tmp_path, monkeypatch):
     write_clip(Path("drive.mp4"), [scene(BLUE)] * 10)
     with camera(itertools.repeat([BLUE] * 30)) as flooded, receiver() as phone, receiver(listening=False) as broker:
         stand_ins = {f"admin:PASSWORD@192.0.2.{last}": f"admin:{PASSWORD}@{flooded.host}" for last in (10, 11)}
-        stand_ins |= {"https://ntfy.sh": f"http://{phone.host}", "192.0.2.2": broker.host, "/srv/ftp/yard": "yard"}
+        stand_ins |= {"ntfys://ntfy.sh": f"json://{phone.host}", "192.0.2.2": broker.host, "/srv/ftp/yard": "yard"}
         steps = itertools.takewhile(lambda step: "venv" not in step[1], steps_of(ROOT / "docs/cameras.md"))
         follow(steps, stand_ins, run)  # Up to installing the service.
     assert {row["camera"] for row in read_rows(Path("rows.jsonl")) if "caption" in row} == {"road", "gate"}
-    assert [post["message"] for post in phone.posts] == ["road (flood): blue"]
-    assert Path(phone.posts[0]["frame"]).is_file()
+    assert [post["message"].splitlines()[0] for post in phone.posts] == ["road (flood): blue"]
+    assert any(Path("frames/road").glob(f"*-{phone.posts[0]['attachments'][0]['filename']}"))
     assert "blue" in Path("drive.vtt").read_text()
 
 

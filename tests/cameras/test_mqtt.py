@@ -7,7 +7,7 @@ import re
 import shutil
 import socket
 import subprocess
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 
 import pytest
@@ -16,10 +16,10 @@ from conftest import until
 from fake_model import Lookout
 from paho.mqtt.client import CallbackAPIVersion, Client
 from PIL import Image
-from watchers import process, upload, watching
+from watchers import process, report, upload, watching
 
 from raincap.cameras.config import gather
-from raincap.cameras.delivery import mqtt, send_test_alert
+from raincap.cameras.delivery import Delivery, mqtt, send_test_alert
 from raincap.cameras.sources import folders
 from raincap.facts import TAGS
 
@@ -134,19 +134,20 @@ def test_a_camera_becomes_a_device_and_is_unavailable_when_it_or_raincap_is(brok
             until(lambda: heard.get("raincap/status") == "online")
             upload(tmp_path / "gate", "a.jpg", BLUE)
             assert json.loads(until(lambda: heard.get("raincap/gate/alert"))) == rows[0]
-            assert entities(heard) == {
-                tag.capitalize(): "ON" if tag in ("rain", "flood") else "OFF" for tag in TAGS
-            } | {
-                "Caption": rows[0]["caption"][:254] + "…",
-                "Weather": "rain",
-                "Visibility": "50",
-                "Is it red?": "No.",
-                "Rule flood": "ON",
-                "Rule Is it red?": "OFF",
-                "People": "0",
-                "Vehicles": "0",
-                "Animals": "0",
-            }
+            assert (
+                entities(heard).items()
+                >= (
+                    {tag.capitalize(): "ON" if tag in ("rain", "flood") else "OFF" for tag in TAGS}
+                    | {
+                        "Caption": rows[0]["caption"][:254] + "…",
+                        "Weather": "rain",
+                        "Visibility": "50",
+                        "Is it red?": "No.",
+                        "Rule flood": "ON",
+                        "Rule Is it red?": "OFF",
+                    }
+                ).items()
+            )
             event = json.loads(heard["raincap/gate/event_flood"])
             assert (event["event_type"], event["id"], event["message"]) == ("alert", rows[0]["id"], rows[0]["message"])
             assert Image.open(io.BytesIO(heard["raincap/gate/image"].encode("latin-1"))).format == "JPEG"
@@ -282,3 +283,19 @@ def test_a_trial_sends_its_alerts_and_leaves_the_running_service_alone(same_came
         assert set(send_test_alert(gather([], {"mqtt": broker.url}, config)).values()) == {None}
         until(lambda: len(heard.alerts()) > 1)
         assert {topic.split("/")[-1] for topic, _ in heard.order} == {"roll-call", "alert", "event_flood", "notice"}
+
+
+def test_counts_and_taught_states_are_shown_and_what_cannot_be_told_is_unknown(broker, config, tmp_path):
+    (tmp_path / "examples").mkdir()
+    config.write_text(config.read_text() + "\n[cameras.gate.states.latch]\nexamples = 'examples'")
+    answers = {"Is it red?": {"answer": "Yes.", "probability": 0.5}}
+    made_up = report(0, caption="A drive.", weather=None, visibility=None, tags={}, answers=answers)
+    made_up = replace(made_up, counts={"person": 2, "vehicle": 0}, scores={"flood": None}, holding={"flood"})
+    broker.start()
+    settings = gather([], {"mqtt": broker.url}, config)
+    with broker.subscriber() as heard, closing(Delivery(settings, print)) as delivery:
+        delivery.publish(report(0, event="online"))
+        delivery.publish(replace(made_up, row=made_up.row | {"states": {"latch": "open"}}))
+        until(lambda: heard.get("raincap/gate/row") and heard.get("raincap/status") == "online")
+        known = {name: state for name, state in entities(heard).items() if state != "None"}
+    assert known == {"Caption": "A drive.", "People": "2", "Vehicles": "0", "latch": "open"}

@@ -183,14 +183,14 @@ def test_rows_printed_to_a_full_disk_cost_no_alert(tmp_path):
     def no_room(line):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    row = {"time": "noon", "camera": "gate", "event": "offline"}
+    row = {"time": "noon", "camera": str(tmp_path), "event": "offline"}
     with receiver() as server:
         settings = gather([str(tmp_path)], {"webhook": f"http://{server.host}"})
         with closing(delivery.Delivery(settings, no_room)) as out:
             for _ in range(2):
                 out.publish(Report(dict(row), True, {}, None))
             until(lambda: len(server.posts) == 2)
-    assert server.posts[0]["message"] == "gate: [offline]"
+    assert server.posts[0]["message"] == f"{tmp_path}: [offline]"
 
 
 def test_version_1_is_migrated_without_its_tokens_even_if_the_disk_is_full_at_first(tmp_path):

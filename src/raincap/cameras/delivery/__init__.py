@@ -20,6 +20,7 @@ from raincap.cameras.delivery.journal import CameraJournal, Post
 from raincap.cameras.delivery.mqtt import Mqtt
 from raincap.cameras.delivery.push import Push
 from raincap.cameras.delivery.webhook import Webhook
+from raincap.cameras.rules import OFFLINE
 from raincap.cameras.sources.samples import Mark
 from raincap.errors import UsageError, one_line
 from raincap.outputs.rows import Row
@@ -66,7 +67,9 @@ class Delivery:
     def publish(self, report: Report) -> None:
         row, name = report.row, report.row["camera"]
         told = report.news and ("alerts" in row or not self._has_rules)
-        picture = _picture(report) if told and (self._couriers or "alerts" in row) else None
+        # With no alerts to show, its image in Home Assistant is that of its last caption.
+        shown = report.news and all(rule.condition == OFFLINE for rule in self._settings.cameras[name].when)
+        picture = _picture(report) if "alerts" in row or (self._couriers and shown) else None
         if "alerts" in row and picture and self._settings.save:
             self._save(picture, self._settings.save, row)
         facts: dict[str, Any] = {}
@@ -77,7 +80,7 @@ class Delivery:
         posts = self._posts(row, picture) if told else []
         if self._mqtt:
             self._mqtt.show(name, home_assistant.states(report))
-            if picture and "alerts" not in row:
+            if picture and shown:
                 self._mqtt.show(name, {"image": picture})
         self._record(facts, row if report.news else None, posts)
 
@@ -135,6 +138,7 @@ def _words(row: Row) -> str:
     if "event" not in row:
         return row["caption"]
     detail = row.get("cause") or row.get("error") or row.get("files")
+    detail = detail or ", ".join(visit["name"] for visit in row.get("visits", []))
     return f"[{row['event']}: {detail}]" if detail else f"[{row['event']}]"
 
 

@@ -72,8 +72,7 @@ def states(report: Report) -> dict[str, str]:
     found = {f"state_{slug(name)}": _cut(state or _UNKNOWN) for name, state in row.get("states", {}).items()}
     for rule, score in report.scores.items():
         found[f"rule_{slug(rule)}"] = _UNKNOWN if score is None else "ON" if rule in report.holding else "OFF"
-    if report.sample or report.visit:
-        found |= {f"count_{tag}": str(report.counts.get(tag, 0)) for tag in _COUNTED}
+    found |= {f"count_{tag}": str(count) for tag, count in report.counts.items()}
     if row.get("event") in ("online", "offline"):
         found["availability"] = row["event"]
     if "event" in row:
@@ -92,7 +91,11 @@ def states(report: Report) -> dict[str, str]:
 
 def events(row: dict[str, Any], picture: bool) -> dict[str, str]:
     """The same for an alert: an event for each of its rules. `picture` says that the image is this alert's."""
-    event = {"event_type": "alert", "picture": picture, **{key: row[key] for key in ("id", "time", "camera", "message")}}
+    event = {
+        "event_type": "alert",
+        "picture": picture,
+        **{key: row[key] for key in ("id", "time", "camera", "message")},
+    }
     if row["source"] == ITSELF:
         return {"notice": json.dumps(event)}
     return {f"event_{slug(rule)}": json.dumps(event | {"rule": rule}) for rule in row["alerts"]}
