@@ -228,6 +228,7 @@ def test_an_alert_reaches_home_assistant_after_its_birth(
     status, hold, early, broker, config, tmp_path, monkeypatch, caplog
 ):
     monkeypatch.setattr(mqtt, "HOLD", hold)
+    monkeypatch.setattr(mqtt, "SILENCE", 0)
     broker.start()
     with broker.subscriber() as heard:
         heard.say("homeassistant/status", status, retain=True)
@@ -241,6 +242,18 @@ def test_an_alert_reaches_home_assistant_after_its_birth(
             heard.say("homeassistant/status", "online")
         until(lambda: heard["raincap/status"] == "offline")
     assert heard.alerts() == [rows[0]["id"]] * (early + 1)
+
+
+def test_an_alert_is_repeated_if_home_assistant_may_have_been_dead_already(broker, config, tmp_path):
+    broker.start()
+    with broker.subscriber() as heard:
+        heard.say("homeassistant/status", "online", retain=True)
+        with watching(config=config, mqtt=broker.url) as rows:
+            upload(tmp_path / "gate", "a.jpg", BLUE)
+            until(heard.alerts)
+            heard.say("homeassistant/status", "offline")
+            heard.say("homeassistant/status", "online")
+            until(lambda: heard.alerts() == [rows[0]["id"]] * 2)
 
 
 def test_entities_that_are_gone_are_withdrawn_and_no_others(broker, config, tmp_path):

@@ -48,7 +48,7 @@ def entities(base: str, camera: str, settings: CameraSettings) -> Iterator[tuple
         yield "sensor", entity(f"state_{slug(state)}", state)
     yield "event", entity("notice", "Notice", event_types=["alert"], availability=running)
     for rule in settings.rules:
-        always = {"availability": running} if rule.condition == OFFLINE else {}
+        always: dict[str, Any] = {"availability": running} if rule.condition == OFFLINE else {}
         yield "binary_sensor", entity(f"rule_{slug(rule.name)}", f"Rule {rule.name}", **always)
         name = f"Alert {rule.name}"
         yield "event", entity(f"event_{slug(rule.name)}", name, event_types=["alert"], availability=running)

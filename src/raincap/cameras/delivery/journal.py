@@ -175,7 +175,7 @@ class CameraJournal:
         self._numbers = itertools.count(max(self._outbox, default=0) + 1)
 
     def _read_version_1(self, path: Path) -> None:
-        lines, outbox = Journal(path).read(), {}
+        lines, outbox = Journal(path).read(), dict[str, Any]()
         _check_version(path, next(lines)["format_version"], 1)
         for facts in lines:
             outbox |= facts.pop("outbox", {})

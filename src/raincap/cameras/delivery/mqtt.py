@@ -13,6 +13,7 @@ import time
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -27,8 +28,9 @@ from raincap.system.urls import login, only_host
 FIRST_RETRY, LONGEST_RETRY = 1, 30  # seconds
 ECHO = 1.0  # seconds that the broker's retained messages, and a host's answer, may take
 HOLD = 120.0  # seconds for which alerts wait for Home Assistant. Then other clients get them, and it gets a repeat.
+SILENCE = 100.0  # seconds that a broker takes to notice that Home Assistant has died
 
-_KEEPALIVE, _TIMEOUT = 30, 15  # seconds
+_KEEPALIVE, _CONNECTING, _TIMEOUT = 30, 5, 15  # seconds
 _STALE = 12 * 3600  # seconds after which an alert that Home Assistant may well have had is not repeated
 _PARKED = "mqtt, at Home Assistant's birth"
 
@@ -67,7 +69,7 @@ class Mqtt:
         self._trouble: str | None = None
         self._assistant: str | None = None  # "online" or "offline", once Home Assistant has said
         self._left = -math.inf  # when it went offline
-        self._unheard = deque[tuple[float, Post]](maxlen=200)  # the alerts sent before it said either, and when
+        self._unheard = deque[tuple[float, Post]](maxlen=200)  # the alerts sent since it last spoke, and when
 
     def start(self, wake: Callable[[], None], *, may_host: bool = True, withdraw: bool = True) -> None:
         """`wake` is called when alerts can go. With `withdraw`, entities that are no longer ours are deleted."""
@@ -93,11 +95,12 @@ class Mqtt:
 
     def send(self, post: Post, failures: int) -> None:
         self._tried.wait(_TIMEOUT)
-        client, assistant, topic = self._client, self._assistant, self._topic(post.row["camera"])
+        client, topic = self._client, self._topic(post.row["camera"])
         if not self._ready:
             raise Undelivered(self._trouble or "not connected")
-        if assistant == "offline" and time.monotonic() - self._left < HOLD:
+        if self._assistant == "offline" and time.monotonic() - self._left < HOLD:
             raise Undelivered("Home Assistant is away")
+        self._note(post)
         if post.picture:
             self.show(post.row["camera"], {"image": post.picture})
         for key, event in home_assistant.events(post.row, bool(post.picture) and self._is_host).items():
@@ -107,10 +110,14 @@ class Mqtt:
             sent.wait_for_publish(_TIMEOUT)
         if sent.rc or not sent.is_published():
             raise Undelivered("it did not confirm an alert")
-        if assistant is None:
-            self._unheard.append((time.monotonic(), post))
-        elif assistant == "offline":
-            self._journal.record({}, posts=[post._replace(receiver=_PARKED)])
+
+    def _note(self, post: Post) -> None:
+        """Before it is sent, so that a birth message cannot slip in between."""
+        with self._lock:
+            if self._assistant == "offline":
+                self._journal.record({}, posts=[post._replace(receiver=_PARKED)])
+            else:
+                self._unheard.append((time.monotonic(), post))
 
     def _topic(self, camera: str) -> str:
         return f"{self._base}/{slug(camera)}"
@@ -148,17 +155,16 @@ class Mqtt:
             client.tls_set()
         if as_host:
             client.will_set(self._status, "offline", qos=1, retain=True)
-        answers, answered = [], threading.Event()
-        client.on_connect = lambda _, __, ___, reason, ____: (answers.append(reason), answered.set())
-        client.on_disconnect = lambda *_: (self._lost.set(), answered.set())
+        answer = Future[Any]()
+        client.on_connect = lambda _client, _data, _flags, reason, _properties: answer.set_result(reason)
+        client.on_disconnect = lambda *_: self._lost.set()
         client.on_message = self._on_message
         self._lost.clear()
         client.connect(address.hostname, address.port or (8883 if secure else 1883), _KEEPALIVE)
         client.loop_start()
         try:
-            answered.wait(_TIMEOUT)
-            if not answers or answers[0].is_failure:
-                raise Undelivered(f"refused us ({answers[0]})" if answers else "no answer")
+            if (reason := answer.result(_CONNECTING)).is_failure:
+                raise Undelivered(f"refused us ({reason})")
             with self._lock:
                 self._client, self._is_host = client, as_host
                 heard = [*self._births, self._status, self._roll_call]
@@ -166,7 +172,7 @@ class Mqtt:
                 client.subscribe([(topic, 0) for topic in heard])
                 self._announce()
             yield
-        except Undelivered:
+        except (Undelivered, TimeoutError):
             self._assistant = None
             self._unheard.clear()
             raise
@@ -209,7 +215,8 @@ class Mqtt:
     def _on_message(self, client: Any, _data: Any, message: Any) -> None:
         topic, payload = message.topic, message.payload
         if topic in self._births and payload in (b"online", b"offline"):
-            self._hear_assistant(payload.decode())
+            with self._lock:
+                self._hear_assistant(payload.decode())
         elif topic == self._roll_call:
             self._has_rival |= payload == b"here" and not self._is_host
             if payload == b"who" and self._is_host:
@@ -224,11 +231,12 @@ class Mqtt:
 
     def _hear_assistant(self, status: str) -> None:
         """Its birth message says that its automations are up. What it may have missed is then sent again."""
-        missed = [post for sent, post in list(self._unheard) if time.monotonic() - sent < _STALE]
+        since = time.monotonic() - (_STALE if status == "online" and self._assistant is None else SILENCE)
+        missed = [post._replace(receiver=_PARKED) for sent, post in self._unheard if sent > since]
         self._unheard.clear()
+        self._journal.record({}, posts=missed)
         if status == "online":
             self._unpark()
-            self._journal.record({}, posts=missed)
         self._assistant, self._left = status, time.monotonic()
         self._wake()
 
