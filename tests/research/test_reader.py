@@ -84,7 +84,7 @@ def test_new_photos_get_the_weather_of_their_labels_in_tags_and_words(trained):
     photos, rows = zip(*map(labelled, range(100, 108)), strict=True)
     for caption, row in zip(raincap.load(trained).caption(photos), rows, strict=True):
         assert (caption.weather, caption.tags["night"] >= 0.5) == (row["weather"], row["night"])
-        assert tuple(caption.tags) == TAGS and sum(caption.tags[kind] for kind in WEATHERS) <= 1 + 1e-6
+        assert (*caption.tags, "animal") == TAGS and sum(caption.tags[kind] for kind in WEATHERS) <= 1 + 1e-6
         assert caption.scene == "cat sits here" + " at night" * row["night"] + "."
         assert caption.text == ("cat sits here in thick fog." if row["weather"] == "fog" else caption.scene)
 

@@ -93,7 +93,7 @@ class TorchEngine(Engine):
         return self.backbone.encode(images, None if encoder == "target" else self.source(encoder)).cpu().numpy()
 
     def caption(self, features: np.ndarray, facts: Sequence[Facts] = ()) -> list[Sentence]:
-        if self.takes_prompts:
+        if isinstance(self.backbone, SmolVLM):
             return super().caption(features, facts)
         return self.backbone.caption(torch.as_tensor(features, device=self.device))
 

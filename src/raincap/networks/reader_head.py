@@ -15,7 +15,7 @@ class Reader(nn.Module):
 
     sharpness: Tensor
 
-    def __init__(self, embedding_size: int, feature_size: int, *, surroundings: bool) -> None:
+    def __init__(self, embedding_size: int, feature_size: int, *, surroundings: bool = False) -> None:
         super().__init__()
         # These two standardise the embedding and each feature. Model folders hold them under these names.
         self.look, self.cell = Standardise(embedding_size), Standardise(feature_size)
