@@ -1,15 +1,13 @@
-"""`raincap watch` on eight simulated cameras on loopback, with hang-ups and a `kill -9`.
+"""`raincap watch` on eight cameras on loopback, with real walkers, hang-ups and a `kill -9`.
 
-    python benchmarks/cameras.py [--minutes 30] [--model default] [--photos QUIET EVENT --when person] [--keep DIR]
+    python benchmarks/cameras.py vtest.avi [--minutes 20] [--mediamtx PATH] [--clips DIR] [--keep DIR]
 
-Three cameras send H.264 at about 1.6 Mbit/s and one MJPEG, at 640×360 and ten frames a second. Two give snapshots, one
-uploads photos and one clips. All show the quiet photo under falling rain. For the first fifth of the run nothing else
-happens, and the processor's load is measured. Then each shows the event photo for ten seconds in about every seventy,
-which must fire the rule once, and the live ones hang up now and then. After three fifths, the process is killed while a
-rule is true and uploads wait. More are uploaded, and it is started again.
+Four cameras send H.264 through MediaMTX, a real RTSP server that conda-forge has, at 640×480 and ten frames a second.
+Two give snapshots, and two upload a photo when someone comes. They show the clips of walkers.py: dry, in rain, or made
+infrared. For the first fifth of the run their scenes are empty, and the processor's load is measured. Then each plays
+a stretch with visitors and passers-by about once in 75 s, and the live ones hang up now and then. After three fifths,
+the process is killed just after an alert, while the receiver is failing and uploads wait. Then it is started again.
 
-Before all that, `raincap caption` checks that the model tells the two photos apart. That also fills the model's caches.
-`--model stand-in` tries the service without a model: it knows the two photos, and sleeps two seconds for each caption.
 The exit status is 1 if a check fails. A run of under ten minutes says little about memory.
 """
 
@@ -19,6 +17,7 @@ import json
 import math
 import os
 import random
+import socket
 import statistics
 import subprocess
 import sys
@@ -26,198 +25,167 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import datetime
 from fractions import Fraction
+from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from itertools import count, pairwise
+from itertools import count, cycle
 from pathlib import Path
 
 import av
 import numpy as np
 import psutil
-from PIL import Image, ImageOps
+from walkers import DOUBTFUL, EMPTY, RATE, VISITS, ZONES, Span, make_clip, match
 
-import raincap
-from raincap.facts import TAGS
-from raincap.media.images import load_image, to_float
-from raincap.model.result import Caption
-from raincap.weather.depth import prior_depth
-from raincap.weather.presets import find_preset
-from raincap.weather.synthesis import render
-
-KINDS = ["h264", "h264", "h264", "mjpeg", "snapshot", "snapshot", "photos", "clips"]
-SIZE, RATE = (640, 360), 10
-RAINCAP = [sys.executable, "-m", "raincap"]
-EVENT, HANG_UP = 10, 2  # seconds
-ON, OFF = 0.5, 0.3  # the probabilities at which a rule turns true, and false again
-MOST_MEMORY, MOST_GROWTH, MOST_LOAD, AIMED_DELAY = 1.2e9, 1.1, 0.25, 5.0
-
-
-class Footage:
-    """A second of one photo in falling rain, encoded beforehand so that the cameras cost little."""
-
-    def __init__(self, photo: Image.Image, preset: str) -> None:
-        rng, clean = np.random.default_rng(0), to_float(ImageOps.pad(photo, SIZE, color="grey"))
-        drawn, depth = find_preset(preset)(rng), prior_depth(clean, rng)
-        weather = replace(drawn, uneven=0.0, camera=replace(drawn.camera, jpeg=None, lens_drops=0))
-        frames = [np.uint8(render(clean, weather, rng, depth).rainy.clip(0, 1) * 255) for _ in range(RATE)]
-        codec = av.CodecContext.create("libx264", "w")
-        codec.width, codec.height, codec.pix_fmt, codec.time_base = *SIZE, "yuv420p", Fraction(1, RATE)
-        codec.options = {"preset": "veryfast", "tune": "zerolatency", "b": "1000000", "threads": "1"}
-        self.jpegs, self.packets = [], []
-        for number, pixels in enumerate(frames):
-            Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=80)
-            self.jpegs.append(file.getvalue())
-            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
-            frame.pts = number
-            self.packets.append(b"".join(map(bytes, codec.encode(frame))))
+CAMERAS = [
+    ("rtsp", "dry", "path"),
+    ("rtsp", "downpour", "path"),
+    ("rtsp", "infrared", "road"),
+    ("rtsp", "downpour", "lawn"),
+    ("snapshot", "infrared", "path"),
+    ("snapshot", "downpour", "road"),
+    ("photos", "dry", "path"),
+    ("photos", "downpour", "path"),
+]
+# Seconds of the clip that begin and end with nobody in the zone, and those at which one walker is on the path.
+STRETCHES = {"path": [range(15, 34), range(50, 77)], "road": [range(9, 30), range(70, 79)], "lawn": [range(49, 75)]}
+ALONE = [19, 53, 23, 69, 55, 31, 72, 57, 22, 54, 70, 56]
+HANG_UP = 2  # seconds
+MOST_MEMORY, MOST_GROWTH, MOST_LOAD, MOST_DELAY = 1.2e9, 1.1, 0.25, 1.5
 
 
-class Transport:
-    """Writes encoded frames as MPEG-TS."""
+@cache
+def jpegs(clip: Path) -> list[bytes]:
+    def encoded(frame: av.VideoFrame) -> bytes:
+        frame.to_image().save(file := io.BytesIO(), "JPEG", quality=80)
+        return file.getvalue()
 
-    def __init__(self, file: object) -> None:
-        self.container = av.open(file, "w", format="mpegts", options={"flush_packets": "1"})
-        self.stream, self.numbers = self.container.add_mux_stream("h264", RATE, width=SIZE[0], height=SIZE[1]), count()
-
-    def write(self, content: bytes) -> None:
-        packet = av.Packet(content)
-        packet.stream, packet.time_base = self.stream, Fraction(1, RATE)
-        packet.pts = packet.dts = next(self.numbers)
-        self.container.mux(packet)
+    with av.open(clip) as container:
+        return [encoded(frame) for frame in container.decode(video=0)]
 
 
 @dataclass
 class Camera:
+    """It plays its clip from memory, so that it costs little."""
+
     name: str
     kind: str
-    folder: Path
-    footage: tuple[Footage, Footage]
-    showing: int = 0
-    away_until: float = 0.0
+    zone: str
+    clip: Path
+    source: str
+    acting: Span = (math.inf, math.inf)
+    showing: int | None = EMPTY[0] * RATE  # the frame's number; None while it has hung up
     hang_ups: int = 0
-    events: list[float] = field(default_factory=list)
+    visits: list[Span] = field(default_factory=list)  # by the wall's clock
+    doubtful: list[Span] = field(default_factory=list)
     uploads: list[str] = field(default_factory=list)
-    uploading: threading.Lock = field(default_factory=threading.Lock)
 
-    @property
-    def is_live(self) -> bool:
-        return self.kind not in ("photos", "clips")
-
-    def act(self, rng: random.Random, end: float, pauses: tuple[float, float]) -> None:
-        time.sleep(rng.uniform(0, min(pauses[1], max(0, end - time.time() - EVENT))))
-        while time.time() + EVENT < end:
-            self.events.append(time.time())
-            for scene, seconds in ((1, EVENT), (0, 0)):
-                self.showing = scene
+    def seconds(self, pauses: Span) -> Iterator[int | None]:
+        """The second of the clip that comes next, for ever."""
+        rng, empty, stretches = random.Random(self.name), cycle(EMPTY), cycle(STRETCHES[self.zone])
+        while time.time() < self.acting[0]:
+            yield next(empty)
+        pause = rng.uniform(0, pauses[1])
+        while time.time() + pause + len(stretch := next(stretches)) < self.acting[1]:
+            hangs_up = pause > 10 * HANG_UP and self.kind != "photos" and rng.random() < 0.5
+            self.hang_ups += hangs_up
+            for second in range(round(pause)):
+                yield None if hangs_up and 0 <= second - pause // 3 < HANG_UP else next(empty)
+            if self.kind == "photos":
                 self.upload()
-                time.sleep(seconds)
-            pause = min(rng.uniform(*pauses), max(0, end - time.time()))
-            time.sleep(pause / 3)
-            if self.is_live and pause > 5 * HANG_UP and rng.random() < 0.5:
-                self.away_until, self.hang_ups = time.time() + HANG_UP, self.hang_ups + 1
-            time.sleep(2 * pause / 3)
+            else:
+                for noted, spans in ((self.visits, VISITS[self.zone]), (self.doubtful, DOUBTFUL[self.zone])):
+                    shift = time.time() - stretch[0]
+                    noted += [(enters + shift, leaves + shift) for enters, leaves in spans if int(enters) in stretch]
+            yield from stretch
+            pause = rng.uniform(*pauses)
+        yield from empty
+
+    def play(self, pauses: Span) -> None:
+        with av.open(self.clip) as clip:
+            packets, numbers = [bytes(packet) for packet in clip.demux(video=0) if packet.size], count()
+            output, started = None, time.time()
+            for second in self.seconds(pauses):
+                if output and second is None:
+                    output = output.close()
+                elif not output and second is not None and self.kind == "rtsp":
+                    output = av.open(self.source, "w", format="rtsp", options={"rtsp_transport": "tcp"})
+                    stream = output.add_stream_from_template(clip.streams.video[0])
+                for step in range(RATE):
+                    self.showing, number = second and second * RATE + step, next(numbers)
+                    if output:
+                        packet = av.Packet(packets[self.showing])
+                        packet.stream, packet.time_base = stream, Fraction(1, RATE)
+                        packet.pts = packet.dts = number
+                        output.mux(packet)
+                    time.sleep(max(0.0, started + (number + 1) / RATE - time.time()))
 
     def upload(self) -> None:
-        """What it shows now, if it is a camera that uploads."""
-        if self.is_live:
-            return
-        with self.uploading:
-            footage = self.footage[self.showing]
-            content, suffix = footage.jpegs[0], "jpg"
-            if self.kind == "clips":
-                transport = Transport(file := io.BytesIO())
-                for packet in footage.packets * 5:
-                    transport.write(packet)
-                transport.container.close()
-                content, suffix = file.getvalue(), "ts"
-            self.uploads.append(str(path := self.folder / f"{len(self.uploads):05}.{suffix}"))
-            with path.open("wb", buffering=0) as upload:  # in two parts, as over a network
-                upload.write(content[: len(content) // 2])
-                time.sleep(0.3)
-                upload.write(content[len(content) // 2 :])
+        """In two parts, as over a network. The bytes after its end keep it from being an earlier file's twin."""
+        content = jpegs(self.clip)[RATE * ALONE[len(self.uploads) % len(ALONE)]] + bytes(len(self.uploads))
+        self.uploads.append(path := f"{self.source}{os.sep}{len(self.uploads):05}.jpg")
+        self.visits.append((time.time(), time.time() + 1))
+        with Path(path).open("wb", buffering=0) as upload:
+            upload.write(content[: len(content) // 2])
+            time.sleep(0.1)
+            upload.write(content[len(content) // 2 :])
 
 
 class Handler(BaseHTTPRequestHandler):
-    """The live cameras, and the webhook's receiver."""
+    """The snapshot cameras, and the webhook's receiver."""
 
     def do_POST(self) -> None:
-        self.server.alerts.append((time.time(), json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
-        self.answer("text/plain")
+        row = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.server.failing:
+            self.server.refused.append(row)
+        else:
+            self.server.alerts.setdefault(row["id"], (time.time(), row))
+        self.answer(503 if self.server.failing else 200, b"")
 
     def do_GET(self) -> None:
         camera = self.server.cameras[Path(self.path).stem]
-        if time.time() < camera.away_until:
-            return
-        with suppress(OSError, av.FFmpegError):
-            if camera.kind == "snapshot":
-                photo = random.choice(camera.footage[camera.showing].jpegs)
-                self.answer("image/jpeg", len(photo))
-                self.wfile.write(photo)
-            else:
-                self.stream(camera)
+        if (showing := camera.showing) is not None:
+            self.answer(200, jpegs(camera.clip)[showing])
 
-    def stream(self, camera: Camera) -> None:
-        self.answer("video/mp2t" if camera.kind == "h264" else "multipart/x-mixed-replace; boundary=next")
-        transport, started = Transport(self.wfile) if camera.kind == "h264" else None, time.time()
-        footage, first = None, 0
-        for number in count():
-            if time.time() < camera.away_until:
-                return
-            if footage is not (shown := camera.footage[camera.showing]):  # A scene begins with a key frame.
-                footage, first = shown, number
-            if transport:
-                transport.write(footage.packets[(number - first) % RATE])
-            else:
-                photo = footage.jpegs[number % RATE]
-                self.wfile.write(b"--next\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n" % len(photo))
-                self.wfile.write(photo + b"\r\n")
-            time.sleep(max(0.0, started + (number + 1) / RATE - time.time()))
-
-    def answer(self, kind: str, length: int | None = None) -> None:
-        self.send_response(200)
-        self.send_header("Content-Type", kind)
-        if length:
-            self.send_header("Content-Length", str(length))
-        self.end_headers()
+    def answer(self, status: int, content: bytes) -> None:
+        with suppress(OSError):
+            self.send_response(status)
+            self.send_header("Content-Type", "image/jpeg")
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            self.wfile.write(content)
 
     def log_message(self, *_: object) -> None:
         pass
 
 
-class StandIn:
-    def __init__(self, folder: str, **_: object) -> None:
-        self.known = [self.sketch(load_image(Path(folder, f"{scene}.jpg"))) for scene in (0, 1)]
-
-    def sketch(self, photo: Image.Image) -> np.ndarray:
-        return to_float(photo.resize((16, 9), Image.Resampling.BOX))
-
-    def ask(self, photo: Image.Image, _: object, *, method: str) -> list[Caption]:
-        time.sleep(2)
-        quiet, event = (np.std(self.sketch(photo) - known) for known in self.known)
-        return [
-            Caption("An event." if event < quiet else "Quiet.", method, tags=dict.fromkeys(TAGS, float(event < quiet)))
-        ]
+def start_rtsp_server(program: str, folder: Path) -> str:
+    """On loopback, with every other protocol off."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = free.getsockname()
+    settings = {"logLevel": "error", "rtspAddress": "{}:{}".format(*address), "rtspTransports": ["tcp"]}
+    settings |= dict.fromkeys(["rtmp", "hls", "webrtc", "srt", "api", "metrics", "pprof", "playback"], False)
+    (config := folder / "mediamtx.yml").write_text(json.dumps(settings | {"paths": {"all_others": {}}}))
+    server = subprocess.Popen([program, config], cwd=folder)
+    while server.poll() is None:
+        with suppress(OSError), socket.create_connection(address):
+            return "rtsp://{}:{}".format(*address)
+        time.sleep(0.1)
+    sys.exit("MediaMTX stopped")
 
 
 def read_rows(path: Path) -> list[dict]:
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
-def check_photos(photos: list[Path], options: argparse.Namespace) -> None:
-    """Stop at once if the model, and not the service, would be what misses events."""
-    command = [*RAINCAP, "caption", *map(str, photos), "--format", "jsonl", "--model", options.model]
-    rows = map(json.loads, subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines())
-    quiet, event = (row["tags"][options.when] for row in rows)
-    print(f"the probability of {options.when}: {quiet:.2f} in the quiet photo, {event:.2f} in the event", flush=True)
-    if not (quiet < OFF and event >= ON):
-        sys.exit(f"they must be under {OFF} and at least {ON}; choose other --photos, --when or --weather")
+def captioned(rows: list[dict], key: str) -> Counter:
+    return Counter(row[key] for row in rows if "caption" in row)
 
 
-class Watcher:
+class Service:
     """One process of `raincap watch`, and its resident bytes every half second."""
 
     def __init__(self, command: list[str], output: Path, live: set[str]) -> None:
@@ -238,44 +206,33 @@ class Watcher:
         return sum(self.process.cpu_times()[:2])
 
 
-def captioned(rows: list[dict], key: str) -> Counter:
-    """Of a clip, only its beginning is counted."""
-    return Counter(row[key] for row in rows if "caption" in row and not row.get("start"))
-
-
-def judge_alerts(cameras: list[Camera], alerts: list[tuple[float, dict]], down: tuple[float, float]) -> dict[str, bool]:
-    delays, held_up, missed, unseen, extra = [], [], 0, 0, len(alerts)
+def judge_alerts(cameras: list[Camera], alerts: list[tuple[float, dict]], down: Span) -> dict[str, bool]:
+    """A live camera's visits while the service was down are neither owed nor false. No delay that spans it counts."""
+    total, delays = Counter(), []
     for camera in cameras:
-        own = [
-            (at, datetime.fromisoformat(row["time"]).timestamp()) for at, row in alerts if row["camera"] == camera.name
-        ]
-        for began, following in pairwise([*camera.events, math.inf]):
-            arrivals = [at for at, seen in own if began - 0.1 <= seen < following - 0.1]
-            at_restart = down[0] - EVENT < began < down[1]
-            if arrivals:
-                (held_up if at_restart and arrivals[0] > down[0] else delays).append(arrivals[0] - began)
-                extra -= 1
-            elif at_restart and camera.is_live:
-                unseen += 1
-            else:
-                missed += 1
-                print(f"missed: {camera.name} at {datetime.fromtimestamp(began):%T}")
-    median = statistics.median(delays + held_up or [math.inf])
-    print(f"events: {sum(len(camera.events) for camera in cameras)}; alerts: {len(alerts)}")
-    print(f"delay from event to alert: median {median:.1f} s, worst {max(delays + held_up, default=math.inf):.1f} s")
-    print(f"the worst apart from the restart: {max(delays, default=math.inf):.1f} s")
-    print(f"the restart took {down[1] - down[0]:.0f} s; {len(held_up)} alerts waited for it, ", end="")
-    print(f"and {unseen} events on live cameras went unseen")
+        told = [(at, visit) for at, row in alerts if row["camera"] == camera.name for visit in row["visits"]]
+        people = [(at, datetime.fromisoformat(v["began"]).timestamp()) for at, v in told if v["kind"] == "person"]
+        unseen = [each for each in camera.visits if camera.kind != "photos" and each[1] > down[0] and each[0] < down[1]]
+        visits = [each for each in camera.visits if each not in unseen]
+        found, false = match([began for _, began in people], visits, camera.doubtful + unseen)
+        spans = [(visits[number][0], people[place][0]) for number, place in found.items()]
+        delays += (own := [at - entered for entered, at in spans if at < down[0] or entered > down[1]])
+        counts = Counter(visits=len(visits), found=len(found), false=len(false) + len(told) - len(people))
+        total.update(counts)
+        print(f"{camera.name}: {len(found)} of {len(visits)} visits, {counts['false']} false; median delay", end=" ")
+        print(f"{statistics.median(own or [math.nan]):.1f} s")
+    median = statistics.median(delays or [math.inf])
+    print(f"the worst delay: {max(delays, default=math.inf):.1f} s; the restart took {down[1] - down[0]:.0f} s")
     return {
-        f"no event is missed while it runs ({missed} were)": bool(delays) and not missed,
-        f"no alert is sent twice, or for no event ({extra} were)": not extra,
-        f"the median delay is at most {AIMED_DELAY:g} s ({median:.1f})": median <= AIMED_DELAY,
+        "90% of visits are alerted ({found} of {visits})".format(**total): total["found"] >= 0.9 * total["visits"] > 0,
+        f"at most 1 alert is false to 20 visits ({total['false']})": 20 * total["false"] <= total["visits"],
+        f"the median delay from entry to alert is at most {MOST_DELAY:g} s ({median:.2f})": median <= MOST_DELAY,
     }
 
 
-def judge_memory(watchers: list[Watcher]) -> dict[str, bool]:
-    peak = max(size for each in watchers for size in each.memory)
-    quarters = [[np.median(part) for part in np.array_split(each.memory, 4)] for each in watchers]
+def judge_memory(services: list[Service]) -> dict[str, bool]:
+    peak = max(size for each in services for size in each.memory)
+    quarters = [[np.median(part) for part in np.array_split(each.memory, 4)] for each in services]
     for when, sizes in zip(("before", "after"), quarters, strict=True):
         print(f"memory in each quarter {when} the kill:", ", ".join(f"{size / 1e6:.0f}" for size in sizes), "MB")
     growth = max(sizes[3] / sizes[1] for sizes in quarters)
@@ -285,75 +242,66 @@ def judge_memory(watchers: list[Watcher]) -> dict[str, bool]:
     }
 
 
-def set_up(options: argparse.Namespace, folder: Path, server: ThreadingHTTPServer) -> tuple[list[Camera], list[str]]:
-    """The cameras, and the command that watches them."""
-    if options.photos:
-        photos = [load_image(path) for path in options.photos]
-    else:
-        from skimage import data
-
-        photos = [Image.fromarray(data.coffee()), Image.fromarray(data.astronaut())]
-    footage = tuple(Footage(photo, options.weather) for photo in photos)
-    stills = [folder / f"{scene}.jpg" for scene in (0, 1)]
-    for still, each in zip(stills, footage, strict=True):
-        still.write_bytes(each.jpegs[0])
-    cameras = [Camera(f"{kind}-{number}", kind, folder / kind, footage) for number, kind in enumerate(KINDS)]
-    server.cameras, server.alerts = {camera.name: camera for camera in cameras}, []
-    address, config = f"http://127.0.0.1:{server.server_port}", folder / "cameras.toml"
-    lines = [f"when = '{options.when}'", "cooldown = 5", f"webhook = '{address}'", "output = 'rows.jsonl'"]
+def set_up(options: argparse.Namespace, folder: Path, server: ThreadingHTTPServer) -> list[Camera]:
+    """Start the cameras, and write cameras.toml."""
+    web, rtsp, cameras = f"http://127.0.0.1:{server.server_port}", start_rtsp_server(options.mediamtx, folder), []
+    lines = ["when = ['person', 'vehicle', 'animal']", "cooldown = 0", f"webhook = '{web}'", "output = 'rows.jsonl'"]
+    for kind, weather, zone in CAMERAS:
+        name, clip = f"{kind}-{weather}-{zone}", make_clip(options.video, weather, options.clips or folder)
+        source = {"rtsp": f"{rtsp}/{name}", "snapshot": f"{web}/{name}.jpg", "photos": str(folder / name)}[kind]
+        if kind != "rtsp":
+            jpegs(clip)
+        if kind == "photos":
+            Path(source).mkdir()
+        cameras.append(Camera(name, kind, zone, clip, source))
+        lines += [f"[cameras.{name}]", f"source = '{source}'", f"zones.{zone} = {ZONES[zone]}"]
+    (folder / "cameras.toml").write_text("\n".join(lines))
+    server.cameras, server.alerts, server.refused, server.failing = {each.name: each for each in cameras}, {}, [], False
     for camera in cameras:
-        camera.folder.mkdir(exist_ok=True)
-        url = f"{address}/{camera.name}{'.jpg' if camera.kind == 'snapshot' else ''}"
-        lines += [f"[cameras.{camera.name}]", f"source = '{url if camera.is_live else camera.folder}'"]
-    config.write_text("\n".join(lines))
-    if options.model == "stand-in":
-        return cameras, [sys.executable, __file__, "watch", "--config", str(config), "--model", str(folder)]
-    check_photos(stills, options)
-    return cameras, [*RAINCAP, "watch", "--config", str(config), "--model", options.model]
+        threading.Thread(target=camera.play, args=[options.pause], daemon=True).start()
+    return cameras
 
 
 def run(options: argparse.Namespace, folder: Path, server: ThreadingHTTPServer) -> dict[str, bool]:
-    cameras, command = set_up(options, folder, server)
-    live, output = {camera.name for camera in cameras if camera.is_live}, folder / "rows.jsonl"
-    first = Watcher(command, output, live)
+    cameras, output = set_up(options, folder, server), folder / "rows.jsonl"
+    command = [sys.executable, "-m", "raincap", "watch", "--config", folder / "cameras.toml", "--model", options.model]
+    live = {camera.name for camera in cameras if camera.kind != "photos"}
+    first = Service(command, output, live)
     began, length, worked = time.time(), 60 * options.minutes, first.worked()
     first.wait(began + length / 5)
     load = (first.worked() - worked) / (time.time() - began)
 
-    actors = [
-        threading.Thread(target=camera.act, args=(random.Random(number), began + length, options.pause), daemon=True)
-        for number, camera in enumerate(cameras)
-    ]
-    for actor in actors:
-        actor.start()
-    first.wait(began + length * 3 / 5)
-    alerted = len(server.alerts)
-    first.wait(began + length * 4 / 5, lambda: any(row["camera"] in live for _, row in server.alerts[alerted:]))
     for camera in cameras:
-        camera.upload()
+        camera.acting = time.time(), began + length
+    first.wait(began + length * 3 / 5)
+    server.failing, failed = True, time.time()
+    first.wait(began + length * 4 / 5, lambda: bool(server.refused))
     first.process.kill()
     first.process.wait()
-    killed = time.time()
-    for camera in cameras:
+    server.failing = False
+    for camera in (
+        each for each in cameras if each.kind == "photos" and time.time() > max(each.visits or [[0]])[0] + 15
+    ):
         camera.upload()
-    second = Watcher(command, output, live)
-    down = killed, time.time()
-    second.wait(math.inf, lambda: time.time() >= began + length and not any(each.is_alive() for each in actors))
+    second = Service(command, output, live)
+    down = failed, time.time()
+    second.wait(began + length + 10)
     uploads = {name for camera in cameras for name in camera.uploads}
     second.wait(time.time() + 300, lambda: uploads <= captioned(read_rows(output), "source").keys())
-    second.wait(time.time() + 2 * AIMED_DELAY)
     second.process.terminate()
     status, rows = second.process.wait(60), read_rows(output)
 
     counts = captioned(rows, "source")
     lost, repeated = sum(counts[name] == 0 for name in uploads), sum(counts[name] > 1 for name in uploads)
+    raised = {row["id"] for row in rows + server.refused if "alerts" in row}
     drops = sum(row.get("event") == "offline" for row in rows)
     print(f"{len(cameras)} cameras, {options.minutes:g} minutes, model {options.model}: {len(rows)} rows")
     print(f"hang-ups: {sum(camera.hang_ups for camera in cameras)}; offline rows: {drops}")
     print(f"the machine's load average: {psutil.getloadavg()[2]:.1f}; over 2, other programs have spoilt the figures")
     return {
         f"each of {len(uploads)} uploads has one row ({lost} lost, {repeated} repeated)": not lost and not repeated,
-        **judge_alerts(cameras, server.alerts, down),
+        f"each of {len(raised)} alerts arrives ({len(raised - {*server.alerts})} lost)": raised <= {*server.alerts},
+        **judge_alerts(cameras, [*server.alerts.values()], down),
         **judge_memory([first, second]),
         f"still scenes take under {MOST_LOAD:.0%} of a core ({load:.1%})": load < MOST_LOAD,
         f"SIGTERM stops it with status 0 ({status})": status == 0,
@@ -361,19 +309,16 @@ def run(options: argparse.Namespace, folder: Path, server: ThreadingHTTPServer) 
 
 
 def main() -> None:
-    if sys.argv[1:2] == ["watch"]:  # The watched process of `--model stand-in`.
-        from raincap import cli
-
-        raincap.load = StandIn
-        return cli.main()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--minutes", type=float, default=30)
-    parser.add_argument("--model", default="default", help="a model's name or folder, or stand-in")
-    parser.add_argument("--photos", type=Path, nargs=2, metavar=("QUIET", "EVENT"), help="default: scikit-image's")
-    parser.add_argument("--when", default="person", choices=TAGS, help="a tag of the event photo alone")
-    parser.add_argument("--pause", type=float, nargs=2, default=(20, 100), help="least and most seconds between events")
+    parser.add_argument("video", type=Path)
+    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--mediamtx", default="mediamtx", metavar="PATH", help="the program")
+    parser.add_argument("--model", default="default")
+    parser.add_argument(
+        "--pause", type=float, nargs=2, default=(20, 90), help="least and most seconds between stretches"
+    )
+    parser.add_argument("--clips", type=Path, help="keep the clips in this folder, and use those that are there")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="a new folder for the rows and uploads")
-    parser.add_argument("--weather", default="downpour", help="a preset")
     options = parser.parse_args()
     os.environ["no_proxy"] = "127.0.0.1"
     if options.keep:
@@ -383,12 +328,13 @@ def main() -> None:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             checks = run(options, Path(folder), server)
+            for check, passed in checks.items():
+                print("pass" if passed else "FAIL", check)
         finally:
+            threading.excepthook = lambda _: None  # The cameras lose their server.
             for child in psutil.Process().children():
                 child.kill()
             server.shutdown()
-    for check, passed in checks.items():
-        print("pass" if passed else "FAIL", check)
     sys.exit(not all(checks.values()))
 
 

@@ -20,7 +20,7 @@ from PIL import Image, ImageOps
 import raincap
 from raincap.cli import main
 from raincap.errors import ImageError, UsageError
-from raincap.facts import TAGS
+from raincap.facts import TAGS, Facts
 from raincap.media.images import load_image
 from raincap.model.result import Caption
 
@@ -31,6 +31,7 @@ class FakeCaptioner:
     """It stands in for the restorer too, and inverts the photo."""
 
     methods = ("plain", "matched")
+    detector = None
 
     def __init__(self):
         self.says = {}  # by a file's name, the fields that differ from the usual
@@ -64,6 +65,12 @@ class FakeCaptioner:
     def ask(self, image, prompts, *, method="matched", on_text=None):
         self.prompts = prompts
         return [self.caption(image, method=method, prompt=prompt) for prompt in prompts]
+
+    def read_weather(self, image):
+        return Facts({})
+
+    def embed(self, image):
+        return np.asarray(image.resize((4, 4)), float).ravel()
 
     def stream(self, images, *, method="matched", batch_size=None, prompt=None, detail=False):
         if method == "source":

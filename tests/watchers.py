@@ -15,10 +15,10 @@ from clips import jpeg
 from conftest import COLOURS
 from fake_model import Lookout
 
-from raincap.cameras.camera import Report
 from raincap.cameras.config import gather
 from raincap.cameras.delivery import Delivery
 from raincap.cameras.loop import Watcher
+from raincap.cameras.reports import Report
 from raincap.cameras.sources.samples import Sample
 from raincap.cameras.visits import Visit
 

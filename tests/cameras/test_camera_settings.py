@@ -81,7 +81,7 @@ def test_the_engine_and_the_prompts_reach_the_model(line, flags, engine, tmp_pat
         ("", "no cameras"),
         ("[cameras.a]\nevery = 1", "cameras.a.source: Field required"),
         ('[cameras.a]\nsource = "a"\nevry = 1', "cameras.a.evry: no such setting"),
-        ('[cameras.a]\nsource = "a"\nevery = nan', "cameras.a: every must be"),
+        ('[cameras.a]\nsource = "a"\nevery = nan', "cameras.a.every: .*finite"),
         ('[cameras.a]\nsource = "a"\nzones = [[0, 0, 640, 480]]', "cameras.a.zones: a zone is"),
         ('[cameras.a]\nsource = "a"\nwhen = "flod"', "cameras.a.when: 'flod' is neither"),
         ('when = "What is at the gate?"', "yes-or-no question"),
@@ -96,6 +96,19 @@ def test_the_engine_and_the_prompts_reach_the_model(line, flags, engine, tmp_pat
         ('mqtt = "mqtt://me:s3cret#@127.0.0.1/"', "mqtt: bad host or port"),
         pytest.param("#" * 1_000_001, "over 1,000,000 bytes", id="long"),
         ("\udcff", "not UTF-8"),
+        (r'cameras.a.source = "D:\ftp\road"', "cameras.a.source: .*single quotes"),
+        (r'cameras.a.source = "C:\Users\sam"', "line 1.*single quotes"),
+        (r'save = "D:\data"', "line 1.*single quotes"),
+        (r'output = "D:\rows.jsonl"', "output: .*single quotes"),
+        ('cameras.a.source = "192.0.2.10:554/stream"', "must begin with rtsp://"),
+        ('cameras.a.source = "gate.local/live"', "must begin with rtsp://"),
+        ('cameras.a.source = "rtsp:/192.0.2.10/live"', "must begin with rtsp://"),
+        ('cameras.a = { source = "a", when = { if = "person", in = "drive" } }', "when: .*no zone 'drive'"),
+        ('cameras.a = { source = "a", when = { if = "person", zone = "drive" } }', "did you mean `in`"),
+        ('cameras.a = { source = "a", when = "gate is open" }', "when: .*states.gate"),
+        ('cameras.a = { source = "a", zones.drive = [[0, 0], [1, 1], [0.5, 0.5]] }', "zones: a zone is"),
+        ('cameras.a = { source = "a", ignore = [[0, 0, 1, 1]] }', "cameras.a: the ignored zones"),
+        ('when = { if = "fog", in = "drive" }', "`in` is for"),
     ],
 )
 def test_a_mistake_is_named_with_its_place_and_no_password(text, cause, tmp_path):
@@ -117,6 +130,34 @@ def test_cameras_that_differ_only_in_a_secret_keep_their_names_in_any_order_and_
     first = names(tokens, "s3cret")
     assert len(first) == 2 and first == names(tokens[::-1], "an_other")[::-1]
     assert not any(secret[:4] in name for secret in (*tokens, "s3cret") for name in first)
+
+
+def test_every_mistake_is_told_at_once_and_only_once(tmp_path):
+    (config := tmp_path / "cameras.toml").write_text(r"""
+        cooldown = -1
+        [cameras.road]
+        source = "D:\ftp\road"
+        zone = [0, 0, 1, 1]
+        every = 0
+        [cameras.gate]
+        source = "192.0.2.10/stream2"
+        when = ["flod", { if = "person", in = "drive" }]
+        mqtt = "mqtt://me:s3cret@127.0.0.1"
+        """)
+    with pytest.raises(raincap.UsageError) as raised:
+        gather([], {}, config)
+    told = sorted(line.removeprefix(f"{config}: ") for line in str(raised.value).splitlines())
+    wanted = [
+        "cameras.gate.mqtt: .*top of the file",
+        "cameras.gate.source: .*rtsp://",
+        "cameras.gate.when: 'flod'",
+        "cameras.gate.when: .*no zone 'drive'",
+        "cameras.road.every: ",
+        "cameras.road.source: .*single quotes",
+        "cameras.road.zone: .*did you mean `zones`",
+        "cooldown: ",
+    ]
+    assert all(re.match(*pair) for pair in zip(wanted, told, strict=True)), told
 
 
 def test_slugs_suit_a_topic_and_tell_names_apart():

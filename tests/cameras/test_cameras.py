@@ -168,9 +168,9 @@ def test_a_busy_camera_and_dead_ones_hold_up_no_other(gate, tmp_path, caplog):
 
     queued, put = threading.Event(), feeds.FairQueue.put
 
-    def noting(turns, name, item, *outline):
-        put(turns, name, item, *outline)
-        if name == str(yard) and isinstance(item, Sample):
+    def noting(turns, name, item):
+        put(turns, name, item)
+        if name == str(yard) and isinstance(item, feeds.Look):
             queued.set()
 
     with socket.socket() as silent, camera() as refusing, pytest.MonkeyPatch.context() as patch:
@@ -191,8 +191,11 @@ def test_a_visit_is_not_lost_among_other_changes_while_the_model_is_busy(caplog)
     for _ in range(200):
         turns, shown = feeds.FairQueue(), [level for level in (0, 50, 0) for _ in range(rng.randint(1, 5))]
         for number, level in enumerate(shown):
-            turns.put("gate", Sample("gate", [], start=number), np.array([level + rng.gauss(0, 3)]))
-        kept = [frame.start for _, frame in iter(partial(turns.take, 0), None)]
+            outline, stirred = np.array([level + rng.gauss(0, 3)]), np.arange(len(shown)) == number
+            turns.put("gate", feeds.Look(Sample("gate", [], start=number), None, outline, stirred, True))
+        looks = [look for _, look in iter(partial(turns.take, 0), None)]
+        kept = [look.sample.start for look in looks]
+        assert (sum(look.stirred for look in looks) == 1).all()
         assert [shown[number] for number in kept] == [0, 50, 0] and kept[-1] == len(shown) - 1
     assert "gate: it changes faster" in caplog.text
 
@@ -205,9 +208,9 @@ def test_visitors_to_every_camera_during_one_slow_caption_are_each_alerted_once(
             assert go_on.wait(60)
             return super().caption(photo, **options)
 
-    def counting(turns, name, item, *outline):
-        put(turns, name, item, *outline)
-        queued[name] += isinstance(item, Sample)
+    def counting(turns, name, item):
+        put(turns, name, item)
+        queued[name] += isinstance(item, feeds.Look)
 
     monkeypatch.setattr(feeds.FairQueue, "put", counting)
     with camera(repeat([GREEN])) as server:
@@ -268,7 +271,7 @@ def test_a_fault_in_one_folder_costs_one_file_and_it_comes_back(gate, tmp_path, 
     (tmp_path / "yard").mkdir()
     with watching(gate, tmp_path / "yard") as rows:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Selector, "choose", lambda *_: 1 / 0)
+            patch.setattr(Selector, "is_new", lambda *_: 1 / 0)
             upload(gate, "a.jpg", RED)
             until(lambda: events(rows))
         upload(gate, "b.jpg", BLUE)
@@ -295,8 +298,8 @@ def test_a_still_scene_is_captioned_again_only_at_each_refresh():
 
 @pytest.mark.parametrize("zones, looks", [({}, 3), ({"zones": [[0, 0, 0.5, 1]]}, 2), ({"ignore": [[0.5, 0, 1, 1]]}, 2)])
 def test_zones_say_where_a_change_counts(gate, zones, looks, monkeypatch):
-    looked, choose = [], Selector.choose
-    monkeypatch.setattr(Selector, "choose", lambda *given: (choose(*given), looked.append(1))[0])
+    looked, choose = [], Selector.is_new
+    monkeypatch.setattr(Selector, "is_new", lambda *given: (choose(*given), looked.append(1))[0])
     with watching(gate, model=(model := Lookout()), **zones) as rows:
         picture = scene(GREEN).copy()
         for step, (columns, colour) in enumerate([(slice(0), 0), (slice(96, 120), 255), (slice(20, 66), (0, 0, 255))]):

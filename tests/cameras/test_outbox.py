@@ -18,10 +18,10 @@ from conftest import until
 from watchers import process, read_rows, receiver, upload, watching
 
 from raincap.cameras import delivery
-from raincap.cameras.camera import Report
 from raincap.cameras.config import gather
 from raincap.cameras.delivery import courier, webhook
 from raincap.cameras.delivery.journal import CameraJournal, Post
+from raincap.cameras.reports import Report
 from raincap.cameras.sources import folders
 
 

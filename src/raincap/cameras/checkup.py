@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from raincap.cameras.camera import View
 from raincap.cameras.config import CameraSettings, Settings, slug
 from raincap.cameras.delivery import send_test_alert
 from raincap.cameras.editing import named
 from raincap.cameras.loop import Watcher
+from raincap.cameras.reports import View
 from raincap.cameras.rules import OFFLINE
 from raincap.captioner import Captioner
 from raincap.errors import RaincapError, one_line

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 
@@ -17,61 +17,85 @@ from raincap.cameras.sources import open_source
 from raincap.cameras.sources.folders import Folder
 from raincap.cameras.sources.samples import Event, Mark, Sample
 from raincap.media.filters import Map
+from raincap.video.frames import Picture
+from raincap.video.scenes import ChangeDetector, Scene
 from raincap.video.selection import Selector
+from raincap.video.zones import Cells
 
 SECOND_CHANCE = 900.0  # seconds before a camera that refused us is tried again
-MOST_WAITING = 3  # samples of one stream: enough for before, during and after a visit
+MOST_WAITING = 3  # looks at one stream: enough for before, during and after a visit
 
-Item = Sample | Event | Exception  # An exception says that the feed has given up.
+_BODY = 0.15  # of the frame's height. Whoever stands in a zone reaches above it.
 
 _log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Look:
+    """A sample that the model should see, and why."""
+
+    sample: Sample  # Its burst is one picture, with the streaks taken out.
+    frame: Picture  # as it came
+    outline: Map  # the colours of its watched cells, by which two looks can be compared
+    stirred: Cells  # since the last look
+    changed: bool  # The scene is new.
+    fresh: bool = False  # It is the first, an upload, or due for a refresh.
+
+
+Item = Look | Event | Exception  # An exception says that the feed has given up.
 
 
 class FairQueue:
     """A queue for each camera. The camera that has gone longest without the model is served first."""
 
     def __init__(self) -> None:
-        self._queues: dict[str, list[tuple[Item, Map | None]]] = {}  # in the order of their turns
+        self._queues: dict[str, list[Item]] = {}  # in the order of their turns
         self._changed = threading.Condition()
         self._warned: set[str] = set()
 
-    def put(self, camera: str, item: Item, outline: Map | None = None) -> None:
-        """If too many samples wait, the one whose outline is most like the next's is dropped. So a passer-by stays."""
+    def put(self, camera: str, item: Item) -> None:
+        """If too many looks wait, the one whose outline is most like the next's is dropped. So a passer-by stays."""
         with self._changed:
             if camera not in self._queues:
                 self._queues = {camera: [], **self._queues}
             queue = self._queues[camera]
-            queue.append((item, outline))
-            outlines = {place: each for place, (_, each) in enumerate(queue) if each is not None}
-            if len(outlines) > MOST_WAITING:
-                change = {one: np.square(outlines[one] - outlines[other]).sum() for one, other in pairwise(outlines)}
-                del queue[min(change, key=change.__getitem__)]
+            queue.append(item)
+            looks = [each for each in queue if isinstance(each, Look)]
+            if len(looks) > MOST_WAITING:
+                one, other = min(pairwise(looks), key=lambda two: np.square(two[0].outline - two[1].outline).sum())
+                both = {why: getattr(one, why) | getattr(other, why) for why in ("stirred", "changed", "fresh")}
+                queue[queue.index(other)] = replace(other, **both)
+                queue.remove(one)
                 if camera not in self._warned:
                     self._warned.add(camera)
-                    _log.warning("%s: it changes faster than the model captions, so like frames are skipped", camera)
+                    _log.warning("%s: it changes faster than the model looks, so like frames are skipped", camera)
             self._changed.notify()
+
+    def has(self, camera: str) -> bool:
+        return bool(self._queues.get(camera))
 
     def take(self, timeout: float) -> tuple[str, Item] | None:
         with self._changed:
             if not self._changed.wait_for(lambda: any(self._queues.values()), timeout):
                 return None
             camera = next(name for name, queue in self._queues.items() if queue)
-            item, _ = self._queues[camera].pop(0)
-            if isinstance(item, Sample):
+            item = self._queues[camera].pop(0)
+            if isinstance(item, Look):
                 self._queues[camera] = self._queues.pop(camera)
             return camera, item
 
 
 class Feed(threading.Thread):
-    """Queues the samples of one camera that are worth a caption. A folder waits for each, and so drops nothing."""
+    """Queues the samples of one camera that are worth a look. A folder waits for each, and so drops nothing."""
 
     def __init__(
         self, camera: str, settings: CameraSettings, queue: FairQueue, marks: Mapping[str, Mark] | None
     ) -> None:
         super().__init__(name="raincap-feed", daemon=True)
-        self._settings, self._put = settings, partial(queue.put, camera)
+        self.settings, self._put = settings, partial(queue.put, camera)
         self.source = open_source(settings.source, settings, self._put)
         self._due, self._served = math.inf, threading.Event()
+        self.tracking = False  # Then whatever stirs is worth a look.
         self.latest: Sample | None = None
         if isinstance(self.source, Folder):
             if marks is not None:
@@ -79,7 +103,7 @@ class Feed(threading.Thread):
             self.source.look()  # Now, so that what comes while the model loads counts as new.
 
     def served(self, due: float) -> None:
-        """Its sample has been dealt with. The first from the second `due` on is wanted even if nothing has changed."""
+        """Its look has been dealt with. One from the second `due` on is wanted even if nothing has changed."""
         self._due = due
         self._served.set()
 
@@ -89,22 +113,37 @@ class Feed(threading.Thread):
                 self._follow()
             except Exception as error:  # It costs only this camera.
                 self._put(error)
-                if self._settings.retries is not None:
+                if self.settings.retries is not None:
                     return
                 self.source.stopped.wait(SECOND_CHANCE)
 
     def _follow(self) -> None:
-        selector, stale = Selector(self._settings), math.inf
+        settings, last, seconds, stale = None, None, -math.inf, math.inf
         with closing(self.source.samples()) as samples:
             for sample in samples:
-                self.latest = sample
-                # Rain, fog and dusk are by design no change of scene, so now and then we start afresh.
-                if sample.upload or time.monotonic() >= stale or sample.seconds >= self._due:
+                self.latest, scene = sample, Scene(sample.burst)
+                if settings is not self.settings:
+                    settings, last = self.settings, None
+                    selector, motion = Selector(settings), _motion(settings)
+                fresh = last is None or sample.upload or time.monotonic() >= stale
+                due, seconds = not seconds <= sample.seconds < self._due, sample.seconds  # A clock may be set back.
+                stirred = motion.stirred(scene, last) if last and self.tracking else np.zeros_like(motion.watched)
+                if fresh:
                     selector.forget()
-                if (picture := selector.choose(sample.burst)) is not None:
-                    stale, self._due = time.monotonic() + (self._settings.refresh or math.inf), math.inf
+                changed = (fresh or due or stirred.any() or not self.tracking) and selector.is_new(scene)
+                if changed:
+                    stale = time.monotonic() + (settings.refresh or math.inf)
+                if changed or due or stirred.any():
+                    last, self._due = scene, math.inf
                     self._served.clear()
-                    self._put(replace(sample, burst=[picture]), selector.outline())
+                    picture = replace(sample, burst=[selector.picture(sample.burst, scene)])
+                    self._put(Look(picture, sample.burst[0], scene.cells[motion.watched], stirred, changed, fresh))
                     while isinstance(self.source, Folder) and not self._served.wait(0.2):
                         if self.source.stopped.is_set():
                             return
+
+
+def _motion(settings: CameraSettings) -> ChangeDetector:
+    boxes = (zone.box for zone in settings.zones)
+    zones = [(left, max(0, top - _BODY), right, bottom) for left, top, right, bottom in boxes]
+    return ChangeDetector(sensitivity=settings.sensitivity, zones=zones, ignore=settings.ignore)

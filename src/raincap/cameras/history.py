@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from raincap.cameras.camera import Report
+from raincap.cameras.reports import Report
 from raincap.cameras.visits import Visit
 from raincap.facts import THRESHOLD, WEATHERS
 

@@ -1,22 +1,27 @@
-"""The one loop, of `raincap watch` and of `watch()`: take a camera's turn, caption its frame, and report."""
+"""The one loop, of `raincap watch` and of `watch()`: take a camera's turn at the model, and report."""
 
 import logging
+import math
 import os
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
-from raincap.cameras.camera import Camera, Report, View
+from raincap.cameras.camera import Camera
 from raincap.cameras.config import CameraSettings, validated
-from raincap.cameras.feeds import SECOND_CHANCE, FairQueue, Feed
+from raincap.cameras.feeds import SECOND_CHANCE, FairQueue, Feed, Look
+from raincap.cameras.reports import Report, View
 from raincap.cameras.sources import check_source, kind_of
+from raincap.cameras.sources.folders import Folder
 from raincap.cameras.sources.samples import Event, LoginRefused, Mark, Sample
 from raincap.captioner import Captioner
 from raincap.errors import ImageError, RaincapError, UsageError
 from raincap.model.result import Caption
+
+MOST_LOOKING = 5.0  # seconds for which looks may keep a caption waiting
 
 Recall = Callable[[str], tuple[Mapping[str, Any], Mapping[str, Mark] | None]]
 
@@ -31,9 +36,10 @@ class Watcher:
         self._queue, self._stopping = FairQueue(), False
         self._cameras: dict[str, Camera] = {}
         self._feeds: dict[str, Feed] = {}
+        self._states: dict[str, Mapping[str, Any]] = {}
+        self._captions = 0
         for name, settings in cameras.items():
-            state, marks = recall(name)
-            self._cameras[name] = Camera(name, settings, state)
+            self._states[name], marks = recall(name)
             self._feeds[name] = Feed(name, settings, self._queue, marks)
 
     def reports(self, captioner: Captioner, count: int | None = None, *, wait: bool = True) -> Iterator[Report]:
@@ -41,21 +47,39 @@ class Watcher:
 
         A refused login is waited out instead, unless nothing has come yet and there is a `count` or no `wait`.
         """
-        for feed in self._feeds.values():
+        for name, feed in self._feeds.items():
+            self._cameras[name] = Camera(name, feed.settings, self._states[name], captioner)
+            feed.tracking = self._cameras[name].tracking
             feed.start()
-        captions = 0
-        while not self._stopping and captions != count:
-            match self._queue.take(0.2):
-                case name, Sample() as sample:
-                    report = self._caption(self._cameras[name], sample, captioner)
-                    captions += report.news and report.caption is not None
-                    yield report
+        turns, wanted_since = [*self._cameras.values()], math.inf  # for a caption
+        while not self._stopping and (count is None or self._captions < count):
+            waiting = [each for each in turns if each.agenda.ready]
+            wanted_since = min(wanted_since, time.monotonic()) if waiting else math.inf
+            overdue = time.monotonic() - wanted_since > MOST_LOOKING
+            match None if overdue else self._queue.take(0 if waiting else 0.2):
+                case name, Look() as look:
+                    self.failures.pop(name, None)
+                    camera = self._cameras[name]
+                    camera.settings = self._feeds[name].settings
+                    yield from self._attempt(camera, camera.look(look), look.sample)
+                    while camera.agenda.ready and isinstance(self._feeds[name].source, Folder):  # It drops nothing.
+                        yield from self._attempt(camera, camera.caption(), look.sample)
+                    self._feeds[name].served(camera.due)
                 case name, Event() as event:
                     if event.kind == "online":
                         self.failures.pop(name, None)
                     yield self._cameras[name].note(event)
                 case name, Exception() as error:
-                    yield from self._give_up(self._cameras[name], error, wait=captions > 0 or (wait and count is None))
+                    patient = self._captions > 0 or (wait and count is None)
+                    yield from self._give_up(self._cameras[name], error, wait=patient)
+                case None if waiting:
+                    camera, wanted_since = waiting[0], math.inf
+                    turns = [*(each for each in turns if each is not camera), camera]
+                    yield from self._attempt(camera, camera.caption(), camera.agenda.ready[0][0].sample)
+                    self._feeds[camera.name].served(camera.due)
+            for camera in self._cameras.values():
+                if not self._queue.has(camera.name):
+                    yield from camera.tick()
 
     def view(self, camera: str) -> View | None:
         """The latest frame, changed or not. None until there is one. Any thread may ask."""
@@ -67,7 +91,7 @@ class Watcher:
 
         Any thread may call it.
         """
-        self._cameras[camera].settings = settings or self._cameras[camera].settings
+        self._feeds[camera].settings = replace(settings or self._feeds[camera].settings)
 
     def stop(self) -> None:
         """End `reports` after the frame that it is busy with. It takes no lock, so a signal handler may call it."""
@@ -81,15 +105,14 @@ class Watcher:
         for feed in filter(Feed.is_alive, self._feeds.values()):
             feed.join(max(0.0, deadline - time.monotonic()))
 
-    def _caption(self, camera: Camera, sample: Sample, captioner: Captioner) -> Report:
-        self.failures.pop(camera.name, None)
+    def _attempt(self, camera: Camera, reports: Iterator[Report], sample: Sample) -> Iterator[Report]:
         try:
-            return camera.caption(sample, captioner)
+            for report in reports:
+                self._captions += report.news and report.caption is not None
+                yield report
         except ImageError as error:
             _log.warning("%s: %s", sample.source, error)
-            return camera.note(Event("error", sample.source, {"error": str(error)}, sample.marks))
-        finally:
-            self._feeds[camera.name].served(camera.due)
+            yield camera.note(Event("error", sample.source, {"error": str(error)}, sample.marks))
 
     def _give_up(self, camera: Camera, error: Exception, *, wait: bool) -> Iterator[Report]:
         source = self._feeds[camera.name].source.name

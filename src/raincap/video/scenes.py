@@ -25,7 +25,8 @@ _SKETCH, _FINE, _CELLS = (160, 120), (80, 60), (40, 30)
 _CODEC_NOISE = 0.6  # grey levels by which compression alone moves a cell
 _LONE_RAIN = 0.8  # the share of a lone frame's thin detail that is taken for rain
 _CHANGED_SHARE = 0.03  # of the cells
-_PLAIN_FIGURE = 7.0  # times the noise
+_PLAIN_FIGURE, _FAINT_FIGURE = 7.0, 5.0  # times the noise
+_FEW_CELLS = 6
 _BLOB_NOISE = 0.3  # grey levels by which compression alone moves a blob
 _STEADY = 0.1  # the share of the contrast around it by which a blob may change with the light or a tremble
 _LONE_BLOBS = 0.5  # the share of a lone frame's rain that shows in its blobs
@@ -79,7 +80,19 @@ class ChangeDetector:
         self._blobs = lru_cache(2)(lambda scene: _blobs(scene.fine, inside))  # The earlier scene is seldom a new one.
 
     def changed(self, scene: Scene, earlier: Scene) -> bool:
-        """Either the pattern of a wide area is new, or a small figure has come or gone.
+        """Either the pattern of a wide area is new, or a small figure has come or gone."""
+        differing, figures = self._compare(scene, earlier)
+        wide = min(self._caution**2 * _CHANGED_SHARE * differing.size, self.watched.sum() / 2)
+        return bool(differing.sum() >= wide or figures.max() >= self._caution * _PLAIN_FIGURE)
+
+    def stirred(self, scene: Scene, earlier: Scene) -> Cells:
+        """Where anything may have come or gone. It takes less than `changed`, since a detector has the last word."""
+        differing, figures = self._compare(scene, earlier)
+        cells = shrink(figures, _CELLS) >= self._caution * _FAINT_FIGURE
+        return cells | differing if differing.sum() >= self._caution**2 * _FEW_CELLS else cells
+
+    def _compare(self, scene: Scene, earlier: Scene) -> tuple[Cells, Map]:
+        """The cells whose pattern is new, and how far small figures stand out.
 
         Exposure and the veil's thickness are no part of the pattern: `gain` brings the earlier scene to this one's.
         """
@@ -90,12 +103,10 @@ class ChangeDetector:
         contrast = np.maximum(np.minimum(contrast_now, gain * contrast_then), 0.3 * np.median(contrast_now[watched]))
         allowed = np.sqrt((0.6 * contrast) ** 2 + (1.5 * np.maximum(scene.noise, earlier.noise)) ** 2 + _CODEC_NOISE**2)
         differing = watched & (_spread(_power(now - gain * then), 0.8) > allowed)
-        if differing.sum() >= min(self._caution**2 * _CHANGED_SHARE * watched.size, watched.sum() / 2):
-            return True
-        return self._figure(scene, earlier, contrast, gain) >= self._caution * _PLAIN_FIGURE
+        return differing, self._figures(scene, earlier, contrast, gain)
 
-    def _figure(self, scene: Scene, earlier: Scene, contrast: Map, gain: float) -> float:
-        """How far the plainest small figure that has come or gone stands out, in units of the noise around it."""
+    def _figures(self, scene: Scene, earlier: Scene, contrast: Map, gain: float) -> Map:
+        """How far a small figure that has come or gone stands out at each place, in units of the noise around it."""
         then, now = gain * self._blobs(earlier), self._blobs(scene)
         came, went = np.sqrt(_power(now - _median(then))), np.sqrt(_power(then - _median(now)))
         usual = np.median(came[:, self._inside])
@@ -106,7 +117,7 @@ class ChangeDetector:
             rain = _LONE_BLOBS * enlarge(np.maximum(scene.rain, earlier.rain), _FINE)
         light = (_STEADY + 2 * abs(log(gain))) * enlarge(contrast, _FINE)  # One gain never fits a whole scene.
         noise = np.sqrt(np.maximum(rain, usual) ** 2 + light**2 + _BLOB_NOISE**2)
-        return max(_lasting(each / noise) for each in (came, went))
+        return np.maximum(_lasting(came / noise), _lasting(went / noise))
 
 
 def ranked(frames: Iterable[NDArray[Any]]) -> list[NDArray[Any]]:
@@ -140,9 +151,9 @@ def _median(frames: Iterable[NDArray[Any]]) -> Map:
     return (ranks[(len(ranks) - 1) // 2] + ranks[len(ranks) // 2]) / 2
 
 
-def _lasting(frames: Map) -> float:
-    """The highest value that most frames reach near one place. A person walks on, and a streak is gone."""
-    return float(_median(dilate(each, _STRIDE) for each in frames).max())
+def _lasting(frames: Map) -> Map:
+    """The highest value that most frames reach near each place. A person walks on, and a streak is gone."""
+    return _median(dilate(each, _STRIDE) for each in frames)
 
 
 def _flicker(frames: Map) -> Map:

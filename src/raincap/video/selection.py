@@ -7,12 +7,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
+from raincap.captioner import Captioner
 from raincap.errors import UsageError
-from raincap.media.filters import Map, dilate, enlarge
+from raincap.facts import FAIR, THRESHOLD, Facts
+from raincap.media.filters import dilate, enlarge
 from raincap.video.frames import Picture
 from raincap.video.scenes import FEWEST_FRAMES, ChangeDetector, Scene, ranked
 
+WEATHER_EVERY = 30.0  # seconds
+
+_WAVERING = 0.1  # A probability that crosses the threshold by a smaller step is no news.
 _MOST_DRIFT = 1.3
 _MOST_MOVING = 0.35  # share of the frame
 
@@ -48,18 +54,38 @@ class Selector:
         """Choose the next burst whatever it shows."""
         self._chosen = None
 
-    def outline(self) -> Map:
-        """The colours of the chosen scene's watched cells, by which two of them can be compared later."""
-        assert self._chosen
-        return self._chosen.cells[self._detector.watched]
+    def is_new(self, scene: Scene) -> bool:
+        if new := not self._chosen or self._detector.changed(scene, self._chosen):
+            self._chosen = scene
+        return new
 
-    def choose(self, burst: Sequence[Picture]) -> Picture | None:
-        """The picture to caption, or None if the scene is as it was."""
-        scene = Scene(burst)
-        if self._chosen and not self._detector.changed(scene, self._chosen):
-            return None
-        self._chosen = scene
+    def picture(self, burst: Sequence[Picture], scene: Scene) -> Picture:
         return combine_burst(burst, scene) if self._combine else burst[0]
+
+
+class WeatherLog:
+    """Rain, fog and dusk are by design no change of scene, so the weather is read by the clock."""
+
+    def __init__(self, captioner: Captioner) -> None:
+        self._captioner, self._told = captioner, Facts({})
+        self.facts, self.read_at = self._told, -math.inf
+
+    def turned(self, frame: Picture, seconds: float) -> bool:
+        """Whether it is time to read it again, and it is not as it was last told."""
+        if abs(seconds - self.read_at) < WEATHER_EVERY:
+            return False
+        self.facts, self.read_at, told = self._captioner.read_weather(Image.fromarray(frame)), seconds, self._told.tags
+        pairs = [(now, told[tag]) for tag, now in self.facts.tags.items() if tag in told]
+        return any((now >= THRESHOLD) != (then >= THRESHOLD) and abs(now - then) >= _WAVERING for now, then in pairs)
+
+    def to_tell(self, frame: Picture, combined: Picture, seconds: float) -> Image.Image:
+        """The picture to caption. That is the frame as it came, if the weather has gone with the streaks."""
+        photo, clean = Image.fromarray(frame), Image.fromarray(combined)
+        self.facts = self._told = self._captioner.read_weather(photo)
+        self.read_at = seconds
+        if combined is frame or self.facts.weather == FAIR:
+            return clean
+        return clean if self._captioner.read_weather(clean).weather == self.facts.weather else photo
 
 
 def same_words(one: str, other: str) -> bool:

@@ -13,7 +13,8 @@ from raincap.errors import ImageError, UsageError
 from raincap.model.result import Caption
 from raincap.video.frames import VideoError
 from raincap.video.recordings import VideoFile, bursts
-from raincap.video.selection import Selector, VideoOptions, same_words
+from raincap.video.scenes import Scene
+from raincap.video.selection import Selector, VideoOptions, WeatherLog, same_words
 
 _BATCH = 8
 
@@ -47,7 +48,7 @@ def caption_video(
     asked = VideoOptions(**options)
     if not 0 <= start < 1e9:
         raise UsageError(f"start must be a number of seconds from 0 on, not {start}.")
-    selector = Selector(asked)
+    selector, weather = Selector(asked), WeatherLog(captioner)
     starts: deque[float] = deque()  # of the scenes that wait for their caption
     end, failure = 0.0, None
 
@@ -55,9 +56,9 @@ def caption_video(
         nonlocal end, failure
         try:
             for begins, end, burst in bursts(video.frames(start), asked.every):
-                if (picture := selector.choose(burst)) is not None:
+                if selector.is_new(scene := Scene(burst)) or weather.turned(burst[0], begins):
                     starts.append(begins)
-                    yield Image.fromarray(picture)
+                    yield weather.to_tell(burst[0], selector.picture(burst, scene), begins)
                 if on_progress:
                     on_progress(end)
         except VideoError as error:  # Raised here, it would cost the batch that is being gathered.

@@ -12,7 +12,6 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from raincap.cameras.camera import Report
 from raincap.cameras.config import Settings, slug
 from raincap.cameras.delivery import home_assistant
 from raincap.cameras.delivery.courier import Courier, Receiver, cause_of
@@ -20,6 +19,7 @@ from raincap.cameras.delivery.journal import CameraJournal, Post
 from raincap.cameras.delivery.mqtt import Mqtt
 from raincap.cameras.delivery.push import Push
 from raincap.cameras.delivery.webhook import Webhook
+from raincap.cameras.reports import Report
 from raincap.cameras.rules import OFFLINE
 from raincap.cameras.sources.samples import Mark
 from raincap.errors import UsageError, one_line

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from raincap.cameras.camera import Report
 from raincap.cameras.config import CameraSettings, slug
+from raincap.cameras.reports import Report
 from raincap.cameras.rules import OFFLINE
 from raincap.facts import TAGS, THRESHOLD
 

@@ -70,7 +70,7 @@ class Sample:
 class Event:
     """`offline` is repeated for as long as it lasts. With no kind, there are only marks to keep."""
 
-    kind: Literal["offline", "online", "skipped", "error"] | None
+    kind: Literal["offline", "online", "skipped", "error", "arrived", "left"] | None
     source: str
     details: Mapping[str, object] = field(default_factory=dict)
     marks: Marks | None = None
