@@ -176,6 +176,22 @@ def test_loosely_formed_mjpeg_is_read_wherever_it_is_split(form):
     assert list(dict.fromkeys(namer.caption(each, method="").text for each in frames)) == ["red", "green", "blue"]
 
 
+@pytest.mark.parametrize("line", ["Max-Age : 0", "My camera", "Content-Length: -1", "Transfer-Encoding: identity"])
+@pytest.mark.parametrize(
+    "kind, body", [(MIXED, HEAD + jpeg(RED)), ("image/jpeg", jpeg(RED))], ids=["mjpeg", "snapshot"]
+)
+def test_a_header_that_a_browser_puts_up_with_costs_no_picture(line, kind, body):
+    with answering(lambda _: (200, f"{kind}\r\n{line}", [body])) as host, samples_of(host, retries=0) as samples:
+        assert colour(next(samples)) == "red"
+
+
+def test_a_camera_cannot_have_a_file_read(tmp_path):
+    (tmp_path / "a.jpg").write_bytes(jpeg(RED))
+    redirect = 302, f"text/html\r\nLocation: file://localhost{tmp_path.as_posix()}/a.jpg", []
+    with answering(lambda _: redirect) as host, samples_of(host, retries=0) as samples, pytest.raises(VideoError):
+        next(samples)
+
+
 def test_a_frame_of_mjpeg_does_not_wait_for_the_next():
     seen = threading.Event()
 
@@ -203,9 +219,9 @@ def test_mjpeg_that_brings_no_whole_frame_counts_as_lost(part, monkeypatch, capl
 
 
 def test_live_hls_is_seen_from_its_newest_segment_on_at_the_pace_of_every(tmp_path):
-    pictures = [scene(each) for each in (RED, GREEN, BLUE, YELLOW) for _ in range(3)]
+    pictures = [scene(each) for each in (RED, GREEN, BLUE, *[YELLOW] * 12) for _ in range(3)]
     segment, asked = write_clip(tmp_path / "a.ts", pictures).read_bytes(), []
-    playlist = b"#EXTM3U\n#EXT-X-TARGETDURATION:1\n" + b"".join(b"#EXTINF:1.2,\n%d.ts\n" % each for each in range(3))
+    playlist = b"#EXTM3U\n#EXT-X-TARGETDURATION:5\n" + b"".join(b"#EXTINF:4.5,\n%d.ts\n" % each for each in range(3))
 
     def answer(path):
         asked.append(path)

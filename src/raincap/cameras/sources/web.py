@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import cache, partial
+from http.client import HTTPException
 from typing import Any
 
 from raincap.cameras.sources import streams
@@ -101,13 +102,16 @@ class Session:
 
     def __init__(self, url: str, *, insecure: bool) -> None:
         self._httpx = httpx = import_extra("httpx2", "video", "Watching a camera over HTTP")
+        from raincap.cameras.sources.transport import Transport
+
+        context = tls_context()
+        if insecure:
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         self.failure: Disconnected | None = None  # An exception cannot pass through FFmpeg, so it waits here.
         self._login, self._auth = login(url), None
         with self.guarded():
             self.url = httpx.URL(url).copy_with(username=None, password=None)
-            verify = False if insecure else tls_context()
-            limits = httpx.Limits(max_keepalive_connections=0)  # Cameras close an idle connection just as it is used.
-            self._client = httpx.Client(verify=verify, limits=limits, timeout=streams.TIMEOUT, follow_redirects=True)
+            self._client = httpx.Client(transport=Transport(context, streams.TIMEOUT), follow_redirects=True)
 
     def close(self) -> None:
         self._client.close()
@@ -145,14 +149,12 @@ class Session:
         """The library's messages may quote the URL, so only the system's own are passed on."""
         try:
             yield
-        except self._httpx.TimeoutException:
-            raise Disconnected(f"no picture for {streams.TIMEOUT:g} s") from None
         except (KeyError, NotImplementedError):
             raise Disconnected("it asks for a kind of digest login that is not supported", refused=True) from None
-        except (self._httpx.HTTPError, self._httpx.InvalidURL, ValueError) as error:
-            cause: BaseException | None = error
-            while cause and not isinstance(cause, OSError):
-                cause = cause.__cause__ or cause.__context__
+        except (OSError, HTTPException, self._httpx.HTTPError, self._httpx.InvalidURL, ValueError) as error:
+            cause = getattr(error, "reason", error)
+            if isinstance(cause, TimeoutError):
+                raise Disconnected(f"no picture for {streams.TIMEOUT:g} s") from None
             if isinstance(cause, ssl.SSLCertVerificationError):
                 raise Disconnected(explain(cause), refused=True) from None
             raise Disconnected(getattr(cause, "strerror", None) or f"HTTP failed ({type(error).__name__})") from None
