@@ -49,7 +49,7 @@ def check(settings: Settings, captioner: Captioner, show: Callable[[str], None])
 def _look(name: str, camera: CameraSettings, captioner: Captioner) -> tuple[View, str]:
     """It logs in only once, lest the camera lock the account."""
     with closing(Watcher({name: replace(camera, retries=0, backlog=False)})) as watcher:
-        timer = threading.Timer(PATIENCE, lambda: watcher.view(name) or watcher.stop())
+        timer = threading.Timer(PATIENCE, lambda: None if watcher.view(name) else watcher.stop())
         timer.start()
         try:
             for report in watcher.reports(captioner):

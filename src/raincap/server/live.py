@@ -137,13 +137,14 @@ def change_zone(
     live: Live,
     number: int,
     name: Annotated[str, Body(pattern=r"^\S(.{0,78}\S)?$")],
-    corners: Annotated[list[tuple[float, float]] | None, Body(max_length=100)] = None,
+    corners: Annotated[list[list[float]] | None, Body(max_length=100)] = None,
 ) -> dict[str, str]:
     """Add or redraw a zone, or with no corners remove it. If that is not saved, the answer says why, with the TOML."""
     camera = live.name(number)
     with live.changing:
-        zones = editing.named(live.cameras[camera].zones) | {name: corners and [*map(list, corners)]}
-        zones = {each: shape for each, shape in zones.items() if shape is not None}
+        zones = editing.named(live.cameras[camera].zones) | {name: corners}
+        if corners is None:
+            del zones[name]
         live.cameras[camera] = validated(CameraSettings, vars(live.cameras[camera]) | {"zones": zones})
         live.watcher.reload(camera, live.cameras[camera])
         if not live.config:
