@@ -1,5 +1,6 @@
 """The rain equation, the streaks, the depth prior, the camera and the presets."""
 
+import hashlib
 import math
 from dataclasses import fields, replace
 
@@ -8,7 +9,8 @@ import pytest
 from PIL import Image
 
 import raincap
-from raincap.weather.api import rain_on
+from raincap.media.images import to_float
+from raincap.weather.api import Shower
 from raincap.weather.camera_effects import Camera
 from raincap.weather.depth import prior_depth, varied_depth
 from raincap.weather.equation import compose, invert
@@ -75,7 +77,7 @@ def test_the_seed_decides_the_rain(name):
 
 
 def test_each_photo_gets_its_own_weather():
-    assert len({rain_on(photo(8, 8, seed), "paper", 0)[0] for seed in range(10)}) == 10
+    assert len({Shower(photo(8, 8, seed), "paper", 0).sky.weather for seed in range(10)}) == 10
 
 
 def test_wrong_arguments_are_usage_errors():
@@ -227,7 +229,7 @@ def test_the_presets_of_the_published_figures_draw_what_they_did():
 @pytest.mark.parametrize("name", ["paper", "storm", "snow"])
 @pytest.mark.parametrize("severity", [0, 0.5, 10])
 def test_severity_is_a_power_of_the_transmission(name, severity):
-    usual, scaled = (rain_on(photo(), name, 0, severity=each)[1] for each in (1, severity))
+    usual, scaled = (Shower(photo(), name, 0, severity=each).parts(slice(0, photo().height)) for each in (1, severity))
     np.testing.assert_allclose(scaled.transmission, usual.transmission**severity, rtol=1e-4)
     np.testing.assert_array_equal(scaled.light, usual.light)
     assert np.isfinite(scaled.streaks).all() and scaled.streaks.any() == bool(severity)
@@ -250,6 +252,7 @@ def test_add_rain_refuses_a_severity_out_of_range(severity):
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_a_photo_made_in_bands_is_the_photo_made_at_once(name, monkeypatch):
-    whole = rain_on(photo(), name, 3)[1].rainy
+    draws = np.random.default_rng([3, int.from_bytes(hashlib.sha256(photo().tobytes()).digest()[:8])])
+    whole = render(to_float(photo()), PRESETS[name](draws), draws).rainy
     monkeypatch.setattr("raincap.weather.image_ops._BAND", 7 * photo().width)
     np.testing.assert_array_equal(raincap.add_rain(photo(), weather=name, seed=3), np.rint(whole * 255))

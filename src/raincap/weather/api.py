@@ -13,30 +13,28 @@ from raincap.media.images import ImageSource, load_image, to_float
 from raincap.weather.equation import Pixels
 from raincap.weather.image_ops import bands
 from raincap.weather.presets import find_preset
-from raincap.weather.synthesis import Rendering, Sky, Weather, draw_sky, render
+from raincap.weather.synthesis import Rendering, Sky, draw_sky
 
 
-def rain_on(
-    photo: Image.Image, preset: str, seed: int, depth: Pixels | None = None, *, severity: float = 1.0
-) -> tuple[Weather, Rendering]:
-    """Draw weather from a preset and render it.
+class Shower:
+    """A preset's weather on one photo, made a band of rows at a time, for photos of any size.
 
     The draw depends on the seed and the photo's pixels alone. So each photo of a set gets its own rain,
     whatever its name, its place in the set or the process that makes it.
     """
-    weather, rng, depth = _draw(photo, preset, seed, depth, severity)
-    return weather, render(to_float(photo), weather, rng, depth)
-
-
-class Shower:
-    """What `rain_on` gives, made a band of rows at a time, for photos of any size."""
 
     def __init__(
         self, photo: Image.Image, preset: str, seed: int, depth: Pixels | None = None, *, severity: float = 1.0
     ) -> None:
-        weather, rng, depth = _draw(photo, preset, seed, depth, severity)
+        if seed < 0:
+            raise UsageError(f"The seed must not be negative, but is {seed}.")
+        if depth is not None:
+            depth = np.asarray(depth, np.float32)
+            if depth.ndim != 2 or not depth.size or not np.isfinite(depth).all() or depth.min() < 0:
+                raise UsageError("depth must be a 2-D array of finite numbers, none of them negative.")
+        rng = np.random.default_rng([seed, int.from_bytes(hashlib.sha256(photo.tobytes()).digest()[:8])])
         self.photo = photo
-        self.sky: Sky = draw_sky(to_float(photo), weather, rng, depth)
+        self.sky: Sky = draw_sky(to_float(photo), find_preset(preset)(rng).scaled(severity), rng, depth)
         self.bands = list(bands(photo.height, photo.width))
 
     def parts(self, rows: slice) -> Rendering:
@@ -61,19 +59,6 @@ class Shower:
         scene = self.gather(lambda rows: self.parts(rows).rainy)
         del self.sky
         return scene
-
-
-def _draw(
-    photo: Image.Image, preset: str, seed: int, depth: Pixels | None, severity: float
-) -> tuple[Weather, np.random.Generator, Pixels | None]:
-    if seed < 0:
-        raise UsageError(f"The seed must not be negative, but is {seed}.")
-    if depth is not None:
-        depth = np.asarray(depth, np.float32)
-        if depth.ndim != 2 or not depth.size or not np.isfinite(depth).all() or depth.min() < 0:
-            raise UsageError("depth must be a 2-D array of finite numbers, none of them negative.")
-    rng = np.random.default_rng([seed, int.from_bytes(hashlib.sha256(photo.tobytes()).digest()[:8])])
-    return find_preset(preset)(rng).scaled(severity), rng, depth
 
 
 def add_rain(

@@ -13,6 +13,7 @@ from raincap.captioner import Captioner
 from raincap.derainer import Derainer
 from raincap.engines.methods import Method
 from raincap.errors import one_line
+from raincap.media.images import from_float, to_float
 from raincap.research.training.checkpoint import checkpoint_file, read_state
 from raincap.research.training.recipe import Stages
 
@@ -34,11 +35,15 @@ def panels(rows: Sequence[Sequence[Panel]]) -> Figure:
     return figure
 
 
-def synthesis_steps(captioner: Captioner, steps: dict[str, Image.Image | np.ndarray]) -> list[Panel]:
-    """Fig. 6: `steps` lead from the original to the heavy rain, which is then restored."""
+def synthesis_steps(
+    captioner: Captioner, clean: Image.Image, streaks: np.ndarray, depth: np.ndarray, rainy: Image.Image
+) -> list[Panel]:
+    """Fig. 6."""
+    streaked = from_float(to_float(clean) + streaks)
+    steps: list[Panel] = [("(a) original", clean), ("(b) streaks", streaked), ("(c) depth", depth), ("(d) rain", rainy)]
     if captioner.folder.has("restorer"):
-        steps = steps | {"restored": Derainer(captioner.engine).derain(steps["heavy rain"]).image}
-    return [(f"({letter}) {name}", picture) for letter, (name, picture) in zip("abcde", steps.items(), strict=False)]
+        steps.append(("(e) restored", Derainer(captioner.engine).derain(rainy).image))
+    return steps
 
 
 def feature_maps(captioner: Captioner, photo: Image.Image, rainy: Image.Image) -> list[list[Panel]]:

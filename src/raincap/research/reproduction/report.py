@@ -14,7 +14,7 @@ from raincap.captioner import Captioner
 from raincap.datasets.captions import CaptionedImage
 from raincap.datasets.pairs import StoredPair
 from raincap.datasets.rainy_format import WHITE, read_layer
-from raincap.media.images import from_float, load_image, to_float
+from raincap.media.images import load_image
 from raincap.model.folder import ModelFolder
 from raincap.research.attention import attention_per_word
 from raincap.research.evaluation import tables
@@ -25,7 +25,7 @@ from raincap.research.evaluation.results import Comparison
 from raincap.research.evaluation.trial import plan_arms
 from raincap.research.reproduction import figures
 from raincap.system.storage import atomic_path, write_atomically
-from raincap.weather.api import rain_on
+from raincap.weather.api import Shower
 from raincap.weather.depth_sources import open_depth
 
 MODEL, FIGURES = "model", "figures"
@@ -87,8 +87,7 @@ def _figures(
     steps = []
     for item, (clean, rainy) in zip(items[:_IN_DETAIL], photos, strict=False):
         streaks, depth = _streaks_and_depth(item, clean, plan)
-        made = {"original": clean, "streaks": from_float(to_float(clean) + streaks), "depth": depth}
-        steps.append(figures.synthesis_steps(captioner, {**made, "heavy rain": rainy}))
+        steps.append(figures.synthesis_steps(captioner, clean, streaks, depth, rainy))
     yield "fig6", "Making and undoing the rain (Fig. 6)", figures.panels(steps)
     yield "fig7", "Feature maps (Fig. 7)", figures.panels(figures.feature_maps(captioner, *photos[0]))
 
@@ -116,5 +115,5 @@ def _streaks_and_depth(item: CaptionedImage, clean: Image.Image, plan: Plan) -> 
         )
         return streaks * item.streak_scale, depth[..., 0]
     weather, seed, depth_name = (plan.settings[key] for key in ("weather", "seed", "depth"))
-    _, made = rain_on(clean, weather, seed, open_depth(depth_name)(clean, item.path))
+    made = Shower(clean, weather, seed, open_depth(depth_name)(clean, item.path)).parts(slice(0, clean.height))
     return made.streaks, made.depth

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -60,8 +61,8 @@ class Driver:
         self.accelerator.wait_for_everyone()
 
     def discard(self, name: str) -> None:
-        files = [checkpoint_file(self.output, each) for each in (name, f"{name}-tune")]
-        self.once(lambda: [file.unlink(missing_ok=True) for file in files])
+        for run_name in (name, f"{name}-tune"):
+            self.once(partial(checkpoint_file(self.output, run_name).unlink, missing_ok=True))
 
     def fill(self, *stores: Shards) -> bool:
         """Compute the features that the stores lack. False if the time ran out first."""
