@@ -97,7 +97,8 @@ class ReaderSettings(Settings):
     side: int = Field(default=224, ge=14, le=1036)  # Photos are stretched to this square.
     blocks: tuple[PositiveInt, ...] = Field(default=(3, 6, 9, 12), min_length=1)  # It reads the tokens after these.
     feature_size: PositiveInt = 576  # of each of the backbone's features, in which it also looks
-    surroundings: bool = False  # It also reads the kind of place, the visibility, and whether this is a photo at all.
+    # It also reads the kind of place, the visibility, and whether this is a photo at all.
+    surroundings: bool = Field(default=False, repr=False)  # Released checkpoints rest on this class's repr.
 
 
 class DetectorSettings(Settings):
