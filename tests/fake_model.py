@@ -20,7 +20,7 @@ from PIL import Image, ImageOps
 import raincap
 from raincap.cli import main
 from raincap.errors import ImageError, UsageError
-from raincap.facts import TAGS, Facts
+from raincap.facts import OBJECTS, TAGS, Facts
 from raincap.media.images import load_image
 from raincap.model.result import Caption
 
@@ -124,6 +124,60 @@ class Lookout(ColourNamer):
 
         caption = super().ask(image, prompts, **options)[0]
         return [caption, *map(answer, prompts[1:])]
+
+
+WIDTH, HEIGHT = 320, 240
+# The channel that is bright in each, and its width and height.
+LOOKS = {"person": (0, 12, 36), "car": (2, 56, 28), "animal": (1, 24, 16)}
+GROUND = np.random.default_rng(0).integers(90, 150, (HEIGHT // 8, WIDTH // 8, 1)).repeat(8, 0).repeat(8, 1).repeat(3, 2)
+
+
+def frame(*things, light=1.0, haze=0.0):
+    """Each thing is its name, and where its feet are."""
+    pixels = GROUND.astype(float)
+    for name, across, down in things:
+        channel, width, height = LOOKS[name]
+        left, top = round(across * WIDTH - width / 2), round(down * HEIGHT - height)
+        figure = np.zeros((height, width, 3))
+        figure[..., channel] = 250
+        figure[height // 3 : height // 2, 2:-2, channel] = 150
+        pixels[top : top + height, left : left + width] = figure
+    return np.uint8((light * pixels * (1 - haze) + 220 * haze).clip(0, 255))
+
+
+class Spotter(FakeCaptioner):
+    """It finds the things of `frame`, and takes a pale picture for fog. A question's chance is `answer(photo)`."""
+
+    detector = True
+
+    def __init__(self, answer=lambda photo: 0.1):
+        super().__init__()
+        self.searched, self.answer = [], answer
+
+    def find(self, image, *, method="matched", side=None):
+        import cv2
+
+        self.searched.append(image.size)
+        pixels, found = np.asarray(image).astype(int), []
+        for name, (channel, _, _) in LOOKS.items():
+            own = pixels[..., channel] - np.delete(pixels, channel, 2).max(2) > 50
+            for left, top, width, height, area in cv2.connectedComponentsWithStats(np.uint8(own))[2][1:]:
+                box = (np.array([left, top, left + width, top + height]) / (image.size * 2)).tolist()
+                found += [{"name": name, "score": 0.9, "box": box}] * int(area > 40)
+        return found
+
+    def read_weather(self, image):
+        return Facts(dict.fromkeys(["rain", "snow", "night"], 0.0) | {"fog": float(np.mean(image) > 170)})
+
+    def caption(self, image, *, method="matched", prompt=None, detail=False):
+        self.photos.append(image)
+        things, weather = Spotter().find(image), self.read_weather(image)
+        tags = dict.fromkeys(TAGS, 0.0) | {OBJECTS[each["name"]]: 0.9 for each in things} | weather.tags
+        text = " ".join(["yard", *sorted(each["name"] for each in things), weather.weather])
+        result = Caption(text, method, weather=weather.weather, tags=tags, objects=things, guess="A horse.")
+        if isinstance(prompt, str):
+            return replace(result, text="Perhaps.", probability=self.answer(image))
+        return result
 
 
 class NumberReader(FakeCaptioner):

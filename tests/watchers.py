@@ -79,9 +79,9 @@ def watching(*sources, model=None, config=None, **flags):
 
 
 @contextmanager
-def process(*arguments):
-    """The real command in a process of its own, with `Lookout` for its model."""
-    program = "import raincap.cli, fake_model; raincap.load = fake_model.Lookout().load; raincap.cli.main()"
+def process(*arguments, model="Lookout"):
+    """The real command in a process of its own, with that class of `fake_model` for its model."""
+    program = f"import raincap.cli, fake_model; raincap.load = fake_model.{model}().load; raincap.cli.main()"
     command = [sys.executable, "-c", program, "watch", *map(str, arguments)]
     with subprocess.Popen(command, cwd=Path(__file__).parent, stderr=subprocess.PIPE, text=True) as running:
         try:

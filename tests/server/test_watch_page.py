@@ -1,5 +1,6 @@
 """`raincap watch --serve`, over HTTP and in headless Chromium."""
 
+import os
 import re
 import shutil
 import socket
@@ -16,6 +17,7 @@ import pytest
 from axe_playwright_python.sync_playwright import Axe
 from clips import BLUE, GREEN, RED, YELLOW, jpeg
 from conftest import until
+from fake_model import frame
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 from watchers import process, report, upload
@@ -45,8 +47,8 @@ NIGHT = datetime.fromtimestamp(time.time() - 3 * 86_400, TOKYO).replace(hour=0, 
 
 
 @contextmanager
-def started(*arguments):
-    with process(*arguments, "--serve", "--port", 0, "--every", 0.05) as running:
+def started(*arguments, **options):
+    with process(*arguments, "--serve", "--port", 0, "--every", 0.05, **options) as running:
         url = next(found[1] for line in running.stderr if (found := re.search(r"ready at (\S+)", line)))
         with httpx.Client(base_url=url, trust_env=False, headers={"Authorization": f"Bearer {KEY}"}) as client:
             yield SimpleNamespace(url=url, client=client, process=running)
@@ -202,6 +204,34 @@ def test_the_frame_that_was_shown_becomes_the_example(browser, site):
     upload(site.folder / "gate", "3.jpg", BLUE)
     (example,) = (site.folder / "door" / "shut").glob("*-*.jpg")
     assert np.argmax(Image.open(example).getpixel((64, 48))) == 2 and not (site.folder / "out").exists()
+
+
+def test_a_new_zone_and_new_examples_take_effect(browser, tmp_path):
+    def see(minutes_ago, picture):
+        second = time.time() - 60 * minutes_ago
+        Image.fromarray(picture).save(part := tmp_path / "gate/.part", "PNG")
+        os.utime(part, (second, second))
+        part.replace(tmp_path / f"gate/{minutes_ago}.png")
+        until(lambda: abs((site.client.get("/cameras").json()[0]["time"] or 0) - second) < 1)
+
+    (tmp_path / "gate").mkdir()
+    config = tmp_path / "cameras.toml"
+    config.write_text('[cameras.gate]\nsource = "gate"\nwhen = "person"\nstates.lamp = { examples = "lamp" }\n')
+    with started("--config", config, model="Spotter") as site, opened(browser, site, None) as page:
+        drive = {"name": "drive", "corners": [[0.5, 0.5], [1, 0.5], [1, 1], [0.5, 1]]}
+        assert site.client.post("/cameras/0/zones", json=drive).json() == {"saved": "cameras.toml"}
+        for minutes_ago, label, light in ((50, "off", 0.3), (40, "on", 1)):
+            see(minutes_ago, frame(light=light))
+            shown = site.client.get("/cameras/0/frame").content
+            site.client.post(f"/cameras/0/examples?state=lamp&label={label}", content=shown).raise_for_status()
+        see(30, frame(("animal", 0.2, 0.8)))
+        see(0, frame(("person", 0.75, 0.8)))
+        expect(page.locator("#digest")).to_contain_text(": 1 person in the drive.")
+        expect(page.locator(".entry h4")).to_have_text(["Person in the drive"])
+        expect(page.locator(".states")).to_contain_text(re.compile(r"lamp: on.*1 off, 1 on"))
+        expect(page.locator(".rules")).to_contain_text("yes 90%")
+        box, picture = (page.locator(each).last.bounding_box() for each in (".box:has-text('person')", ".camera img"))
+        assert (box["x"] + box["width"] / 2 - picture["x"]) / picture["width"] == pytest.approx(0.75, abs=0.02)
 
 
 def test_the_key_is_asked_for_and_can_be_remembered(browser, site):
