@@ -39,6 +39,7 @@ zones = { lawn = [0, 0, 0.5, 0.5] }
 
 [cameras.gate.states.door]
 examples = "door"
+in = "lawn"
 
 [cameras.road]
 source = "road"
@@ -258,6 +259,7 @@ def test_bad_requests_change_nothing(site):
     for corners in ([], [[0, 0], [1, 1]], [[0, 0], [2, 0], [0, 1]], [[0, 0], [0.5, 0.5], [1, 1]], "x"):
         assert post("/cameras/0/zones", json={"name": "bad", "corners": corners}).status_code == 400
     assert post("/cameras/0/zones", json={"name": "a\nb"}).status_code == 400
+    assert "so it stays" in post("/cameras/0/zones", json={"name": "lawn"}).text
     assert post("/cameras/9/zones", json={"name": "lawn"}).status_code == 404
     assert post("/cameras/0/examples?state=door&label=open", content=b"no photo").status_code == 400
     assert post("/cameras/0/examples?state=roof&label=open", content=jpeg(RED)).status_code == 404

@@ -32,7 +32,7 @@ def save_zones(config: Path, camera: str, zones: Mapping[str, Any], changed: str
     text = config.read_bytes().decode()
     mark, newline = "\ufeff" * text.startswith("\ufeff"), "\r\n" if "\r\n" in text else "\n"
     text = text.removeprefix(mark).replace("\r\n", "\n")
-    document, expected = tomlkit.parse(text), tomllib.loads(text)
+    expected, document = tomllib.loads(text), tomlkit.parse(text)
     if camera not in expected.get("cameras", {}):
         raise RaincapError("this camera is not in it")
     table: Any = document["cameras"][camera]  # type: ignore[index]

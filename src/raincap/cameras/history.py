@@ -31,7 +31,7 @@ _TABLES = f"""
         id INTEGER PRIMARY KEY AUTOINCREMENT, kind TEXT, camera TEXT, name TEXT, zone TEXT, began REAL, ended REAL,
         lasting INTEGER, caption TEXT DEFAULT '', visit TEXT UNIQUE, words TEXT, thumbnail BLOB
     );
-    CREATE INDEX by_start ON entries (began);
+    CREATE INDEX by_start ON entries (began, id, ended, lasting, camera);
     CREATE INDEX spells ON entries (camera, kind, name, ended);
     CREATE TABLE running (first REAL, last REAL);
     PRAGMA user_version = {FORMAT_VERSION};

@@ -142,10 +142,13 @@ def change_zone(
     """Add or redraw a zone, or with no corners remove it. If that is not saved, the answer says why, with the TOML."""
     camera = live.name(number)
     with live.changing:
-        zones = editing.named(live.cameras[camera].zones) | {name: corners}
+        settings = live.cameras[camera]
+        zones = editing.named(settings.zones) | {name: corners}
         if corners is None:
+            if name in (each.zone for each in (*settings.rules, *settings.states.values())):
+                raise UsageError(f"A rule or a state is `in` “{name}”, so it stays. Draw it again to change it.")
             del zones[name]
-        live.cameras[camera] = validated(CameraSettings, vars(live.cameras[camera]) | {"zones": zones})
+        live.cameras[camera] = validated(CameraSettings, vars(settings) | {"zones": zones})
         live.watcher.reload(camera, live.cameras[camera])
         if not live.config:
             return {"why": "raincap was started without --config", "toml": editing.zones_as_toml(zones)}
