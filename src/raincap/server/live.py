@@ -145,7 +145,7 @@ def change_zone(
         settings = live.cameras[camera]
         zones = editing.named(settings.zones) | {name: corners}
         if corners is None:
-            if name in (each.zone for each in (*settings.rules, *settings.states.values())):
+            if name in [rule.zone for rule in settings.rules] + [state.zone for state in settings.states.values()]:
                 raise UsageError(f"A rule or a state is `in` “{name}”, so it stays. Draw it again to change it.")
             del zones[name]
         live.cameras[camera] = validated(CameraSettings, vars(settings) | {"zones": zones})
