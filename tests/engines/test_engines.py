@@ -17,11 +17,11 @@ import raincap
 from raincap.engines.methods import METHODS, Method, look_at
 from raincap.engines.onnx import GRAPHS, OnnxEngine
 from raincap.engines.torch import TorchEngine
-from raincap.facts import TAGS
+from raincap.facts import WEATHERS
 from raincap.model.choices import SPEEDS
 from raincap.model.folder import Manifest, ModelFolder, StageRecord
-from raincap.model.pixels import shrink, to_square
-from raincap.model.reader import WeatherReader
+from raincap.model.pixels import normalise, shrink, to_square
+from raincap.model.reader import FLAGS, WeatherReader
 from raincap.model.request import Request
 from raincap.model.weight_files import Checkpoint
 from raincap.networks.backbone import MatchedEncoder, load_backbone
@@ -126,7 +126,7 @@ def test_dino_gives_the_tokens_that_transformers_gives(folder, tiny_dino, side):
     mean, spread = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
     states = Dinov2Model.from_pretrained(tiny_dino)((torch.tensor(pixels) - mean) / spread, output_hidden_states=True)
     for engine in (OnnxEngine(other, "accurate"), TorchEngine(other, CPU)):
-        found = engine.dino_states(engine.dino.normalised(pixels))
+        found = engine.dino_states(normalise(pixels))
         np.testing.assert_allclose(found, torch.cat(states.hidden_states[1:]).detach(), atol=1e-3)
 
 
@@ -137,13 +137,13 @@ def test_the_reader_gives_what_it_was_trained_to_give(folder, engines):
         reading = WeatherReader(folder, 96).read(look, features[0])
         weather, flags, strength = (each[0] for each in trained(torch.from_numpy(look), torch.from_numpy(features)))
         expected = [*weather.softmax(0)[1:].tolist(), *flags.sigmoid().tolist(), strength[weather[1:].argmax()].item()]
-        assert [*map(reading.tags.get, TAGS), reading.strength] == pytest.approx(expected, abs=1e-4)
+        assert [*map(reading.tags.get, (*WEATHERS, *FLAGS)), reading.strength] == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_the_engines_give_the_same_results(folder, method):
     ours, theirs = (raincap.load(folder.path, speed="accurate", engine=name) for name in ("onnx", "torch"))
-    for asked in ({}, {"prompt": "dog runs"}, {"prompt": "Is it a dog?"}, {"detail": True}):
+    for asked in ({}, {"prompt": "Which dog runs"}, {"prompt": "Is it a dog?"}, {"detail": True}):
         for one, other in zip(*(each.caption(PHOTOS, method=method, **asked) for each in (ours, theirs)), strict=True):
             assert (one.text, one.weather) == (other.text, other.weather)
             numbers = [
