@@ -84,8 +84,8 @@ def test_a_passer_by_is_no_visit_and_hides_none(tmp_path):
     assert alert.row["message"] == "yard (person): A person is at the drive." and alert.counts["person"] == 1
     assert np.allclose(alert.visit.box, [0.23 - 0.019, 0.75, 0.23 + 0.019, 0.9], atol=0.01)
     red, green, blue = np.asarray(Image.open(io.BytesIO(alert.picture))).transpose(2, 0, 1)
-    drawn = np.argwhere((red > 180) & (green > 180) & (blue < 110)).mean(0)
-    assert np.allclose(drawn / (HEIGHT, WIDTH), (0.825, 0.23), atol=0.02)
+    drawn = np.argwhere((red > 180) & (green > 180) & (blue < 110))
+    assert np.allclose((drawn.min(0) + drawn.max(0)) / 2 / (HEIGHT, WIDTH), (0.825, 0.23), atol=0.02)
     (left,) = (each for each in found if each.row.get("event") == "left")
     stay = datetime.fromisoformat(left.visit.ended) - datetime.fromisoformat(left.visit.began)
     assert (left.visit.id, round(stay.total_seconds()), left.holding) == (alert.visit.id, 3, frozenset())

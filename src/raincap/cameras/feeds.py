@@ -124,10 +124,12 @@ class Feed(threading.Thread):
                 self.latest, scene = sample, Scene(sample.burst)
                 if settings is not self.settings:
                     settings, last = self.settings, None
-                    selector, motion = Selector(settings), _motion(settings)
+                    selector, near = Selector(settings), _near_zones(settings)
+                    # In a small zone, a figure would be taken for a change of exposure. So this is of the whole frame.
+                    motion = ChangeDetector(sensitivity=settings.sensitivity, ignore=settings.ignore)
                 fresh = last is None or sample.upload or time.monotonic() >= stale
                 due, seconds = not seconds <= sample.seconds < self._due, sample.seconds  # A clock may be set back.
-                stirred = motion.stirred(scene, last) if last and self.tracking else np.zeros_like(motion.watched)
+                stirred = motion.stirred(scene, last, near) if last and self.tracking else np.zeros_like(near)
                 if fresh:
                     selector.forget()
                 changed = (fresh or due or stirred.any() or not self.tracking) and selector.is_new(scene)
@@ -137,13 +139,13 @@ class Feed(threading.Thread):
                     last, self._due = scene, math.inf
                     self._served.clear()
                     picture = replace(sample, burst=[selector.picture(sample.burst, scene)])
-                    self._put(Look(picture, sample.burst[0], scene.cells[motion.watched], stirred, changed, fresh))
+                    self._put(Look(picture, sample.burst[0], scene.cells[near], stirred, changed, fresh))
                     while isinstance(self.source, Folder) and not self._served.wait(0.2):
                         if self.source.stopped.is_set():
                             return
 
 
-def _motion(settings: CameraSettings) -> ChangeDetector:
+def _near_zones(settings: CameraSettings) -> Cells:
     boxes = (zone.box for zone in settings.zones)
     zones = [(left, max(0, top - _BODY), right, bottom) for left, top, right, bottom in boxes]
-    return ChangeDetector(sensitivity=settings.sensitivity, zones=zones, ignore=settings.ignore)
+    return ChangeDetector(zones=zones, ignore=settings.ignore).watched

@@ -57,6 +57,11 @@ class Scene:
         strayed = _spread(_power(self.history - self.cells).max(0), 0.7)
         return strayed > 3 * self.rain + 2 * _CODEC_NOISE
 
+    def layout(self) -> Map:
+        """Its broad shapes and colours, of unit length, so that the product of two is their correlation."""
+        broad = shrink(self.cells, (8, 6)).ravel()
+        return (broad - broad.mean()) / (np.linalg.norm(broad - broad.mean()) + 1e-6)
+
     def drift(self) -> float:
         """How much more the burst's ends differ than neighbours do: 1 for rain, and more if the camera moves."""
         ends = np.abs(self.solid[-1] - self.solid[0]).mean()
@@ -85,11 +90,11 @@ class ChangeDetector:
         wide = min(self._caution**2 * _CHANGED_SHARE * differing.size, self.watched.sum() / 2)
         return bool(differing.sum() >= wide or figures.max() >= self._caution * _PLAIN_FIGURE)
 
-    def stirred(self, scene: Scene, earlier: Scene) -> Cells:
+    def stirred(self, scene: Scene, earlier: Scene, within: Cells) -> Cells:
         """Where anything may have come or gone. It takes less than `changed`, since a detector has the last word."""
         differing, figures = self._compare(scene, earlier)
-        cells = shrink(figures, _CELLS) >= self._caution * _FAINT_FIGURE
-        return cells | differing if differing.sum() >= self._caution**2 * _FEW_CELLS else cells
+        differing, faint = differing & within, (shrink(figures, _CELLS) >= self._caution * _FAINT_FIGURE) & within
+        return faint | differing if differing.sum() >= self._caution**2 * _FEW_CELLS else faint
 
     def _compare(self, scene: Scene, earlier: Scene) -> tuple[Cells, Map]:
         """The cells whose pattern is new, and how far small figures stand out.
