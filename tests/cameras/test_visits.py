@@ -1,6 +1,7 @@
 """Visits, zones, taught states and weather, in drawn scenes whose truth is known."""
 
 import io
+import json
 import os
 import time
 from contextlib import closing
@@ -45,6 +46,7 @@ def reports(folder, last, model=None, **settings):
     with closing(Watcher({"yard": CameraSettings(source=str(folder), backlog=True, **settings)})) as watcher:
         for report in watcher.reports(model or Spotter()):
             found.append(report)
+            assert json.dumps([report.row, report.state, report.scores])
             if (mark := (report.marks or {}).get(last)) and mark.size > 0:
                 return found
 

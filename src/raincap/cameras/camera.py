@@ -145,7 +145,7 @@ class Camera:
 
     def _in_short(self, sample: Sample | None, changed: list[Track], fired: list[str], told: Owed) -> Iterator[Report]:
         """With no caption by the model."""
-        visits, marks = [*told.visits.values()], sample and sample.marks
+        visits, marks = [*told.visits.values()], sample.marks if sample else None
         report = self.note(Event(None, self._source, marks=marks))
         if fired:
             result = in_short(visits, told.things, self._weather.facts, self.settings.method)

@@ -84,7 +84,7 @@ class Watcher:
     def view(self, camera: str) -> View | None:
         """The latest frame, changed or not. None until there is one. Any thread may ask."""
         latest = self._feeds[camera].latest
-        return latest and self._cameras[camera].view(latest)
+        return self._cameras[camera].view(latest) if latest else None
 
     def reload(self, camera: str, settings: CameraSettings | None = None) -> None:
         """From the next look on, use the zones and states of `settings`, and read the examples again.

@@ -93,7 +93,7 @@ class Examples:
         """The probability of each state. Empty if the frame is like none of the examples."""
         if len(self.counts) < 2:
             return {}
-        apart = np.linalg.norm(self._looks - self._look(photo), axis=1).astype(float)
-        weights = {label: (apart[self._labels == label].min() + 1e-6) ** -_SHARPNESS for label in self.counts}
+        apart = np.linalg.norm(self._looks - self._look(photo), axis=1)
+        weights = {label: float(apart[self._labels == label].min() + 1e-6) ** -_SHARPNESS for label in self.counts}
         total = sum(weights.values())
         return {label: round(each / total, 3) for label, each in weights.items()} if apart.min() <= self._reach else {}

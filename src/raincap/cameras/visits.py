@@ -205,7 +205,8 @@ def _search(photo: Image.Image, boxes: Sequence[Box], find: Callable[..., list[O
         corner = (np.add(wanted[:2], wanted[2:]) / 2 - size / 2).clip(0, 1 - size)
         region = (*corner, *(corner + size))
         side = max(_LEAST_SIDE, round(_FULL_SIDE * size.prod() ** 0.5))
-        whole, cut = [], []
+        whole: list[Object] = []
+        cut: list[Object] = []
         for thing in find(crop(photo, region), side=side if side < _FULL_SIDE else None):
             box = np.reshape(thing["box"], (2, 2))
             is_cut = ((box[0] < _EDGE) & (corner > _EDGE) | (box[1] > 1 - _EDGE) & (corner + size < 1 - _EDGE)).any()
@@ -214,9 +215,10 @@ def _search(photo: Image.Image, boxes: Sequence[Box], find: Callable[..., list[O
             )
             if OBJECTS[thing["name"]] in THINGS:
                 (cut if is_cut else whole).append(placed)
-        if not (cut := [each["box"] for each in cut if overlaps(np.array([each["box"]]), np.array([wanted])).any()]):
+        stirred = [each["box"] for each in cut if overlaps(np.array([each["box"]]), np.array([wanted])).any()]
+        if not stirred:
             break
-        wanted = _around([region, *cut])
+        wanted = _around([region, *stirred])
     return region, whole
 
 
@@ -228,7 +230,7 @@ def _stirred_box(look: Look) -> list[Box]:
 
 
 def _stirs(look: Look, box: Box) -> bool:
-    return bool(np.any(crop(Image.fromarray(look.stirred), box)))
+    return bool(np.asarray(crop(Image.fromarray(look.stirred), box)).any())
 
 
 def _likeness(one: Image.Image, other: Image.Image, box: Box) -> float:
