@@ -13,6 +13,7 @@ from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from functools import partial
 from itertools import product
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,8 @@ _A_WHILE = 5.0  # seconds
 _ALIKE = 0.85  # correlation
 _SAME_PLACE = 0.7  # overlap
 _SPEEDS = {"person": 1.0, "animal": 2.0, "vehicle": 3.0}  # its own sizes a second, by which a track may stray
+_TURNING, _UNSEEN = 0.5, 0.2  # the costs to a track, in its own sizes, of stopping short and of a second unseen
+_INSIDE = 0.4  # of a box
 _MARGIN, _LEAST_REGION = 0.1, 0.45  # of the frame's height
 _LEAST_SIDE, _FULL_SIDE = 320, 544  # pixels at the detector
 _EDGE = 0.015  # of a region
@@ -67,6 +70,25 @@ class Track:
     @property
     def kind(self) -> str:
         return OBJECTS[self.thing["name"]]
+
+    def cost(self, thing: Object, now: float, size: tuple[int, int]) -> float:
+        """Of taking the thing for this track: how far it would have strayed, in its own sizes. Infinite if too far."""
+        seconds, feet = abs(now - self.seen), _feet(self.thing)
+        heading = feet + self.velocity * seconds
+        old, new = (np.max(np.subtract(each["box"][2:], each["box"][:2]) * size) + 1 for each in (self.thing, thing))
+        going_on, turning = (np.hypot(*(_feet(thing) - each) * size) / max(old, new) for each in (heading, feet))
+        strayed = min(going_on, turning + _TURNING) + abs(math.log(old / new)) / 2
+        has_left = seconds > 1.5 and not 0 <= heading[0] <= 1
+        if self.grey and (has_left or strayed > 0.5 + _SPEEDS[self.kind] * min(seconds, GONE)):
+            return math.inf
+        return float(strayed + _UNSEEN * seconds)
+
+    def move(self, thing: Object, now: float, grey: Image.Image) -> None:
+        if now > self.seen:
+            self.velocity = (_feet(thing) - _feet(self.thing)) / (now - self.seen)
+        if not self.grey or overlaps(np.array([thing["box"]]), np.array([self.rest[1]])).item() < _SAME_PLACE:
+            self.rest = now, thing["box"]
+        self.thing, self.seen, self.grey = thing, now, grey
 
 
 class Tracker:
@@ -108,7 +130,8 @@ class Tracker:
         region, found = _search(photo, boxes, partial(captioner.find, method=settings.method))
         for thing in self._continued(self._not_fixtures(found, region, grey, look), now, grey):
             if look.sample.upload or not self._past or _stirs(look, thing["box"]):
-                self.tracks.append(Track(thing, now, grey, rest=(now, thing["box"])))
+                self.tracks.append(track := Track(thing, now))
+                track.move(thing, now, grey)
         self._past.append((now, grey))
         self._known = True
         changed += [track for track in self.tracks if track.seen == now and _enters(track, settings)]
@@ -158,27 +181,16 @@ class Tracker:
         return [thing for thing in new if thing not in still]
 
     def _continued(self, things: list[Object], now: float, grey: Image.Image) -> list[Object]:
-        """Give each track the thing that is nearest to where it was heading. Returns the things that are left."""
-
-        def stray(track: Track, thing: Object) -> float:
-            """As a share of how far it may."""
-            seconds, boxes = abs(now - track.seen), (track.thing["box"], thing["box"])
-            old, new = (np.multiply(np.subtract(box[2:], box[:2]), grey.size).max() + 1 for box in boxes)
-            missed = (_feet(thing) - _feet(track.thing) - track.velocity * seconds) * grey.size
-            reach = 0.5 + _SPEEDS[track.kind] * min(seconds, GONE) if track.grey else math.inf
-            return float(np.hypot(*missed) / max(old, new) + abs(math.log(old / new))) / reach
-
+        """Give each track the thing that is nearest to where it was heading. Returns the rest."""
         pairs = [(track, thing) for track, thing in product(self.tracks, things) if _same_kind(track.thing, thing)]
         left, taken = list(things), set()
-        for share, track, thing in sorted(((stray(*pair), *pair) for pair in pairs), key=lambda each: each[0]):
-            if share <= 1 and track not in taken and thing in left:
+        for cost, track, thing in sorted(
+            ((t.cost(each, now, grey.size), t, each) for t, each in pairs), key=itemgetter(0)
+        ):
+            if cost < math.inf and track not in taken and thing in left:
                 taken.add(track)
                 left.remove(thing)
-                if now > track.seen:
-                    track.velocity = (_feet(thing) - _feet(track.thing)) / (now - track.seen)
-                if overlaps(np.array([thing["box"]]), np.array([track.rest[1]])).item() < _SAME_PLACE or not track.grey:
-                    track.rest = now, thing["box"]
-                track.thing, track.seen, track.grey = thing, now, grey
+                track.move(thing, now, grey)
         return left
 
 
@@ -219,7 +231,7 @@ def _search(photo: Image.Image, boxes: Sequence[Box], find: Callable[..., list[O
         if not stirred:
             break
         wanted = _around([region, *stirred])
-    return region, whole
+    return region, [each for at, each in enumerate(whole) if not any(_is_part(each, surer) for surer in whole[:at])]
 
 
 def _stirred_box(look: Look) -> list[Box]:
@@ -250,6 +262,14 @@ def _overlap(thing: Object, others: Iterable[Object]) -> float:
     """The most with any of its kind."""
     boxes = np.reshape([each["box"] for each in others if _same_kind(each, thing)], (-1, 4))
     return float(overlaps(np.array([thing["box"]]), boxes).max(initial=0))
+
+
+def _is_part(thing: Object, other: Object) -> bool:
+    """As when the detector finds someone's legs beside their whole self. But a car may well be in front of a bus."""
+    boxes = np.reshape([thing["box"], other["box"]], (2, 2, 2))
+    shared = (boxes[:, 1].min(0) - boxes[:, 0].max(0)).clip(0).prod()
+    alive = _same_kind(thing, other) and OBJECTS[thing["name"]] != "vehicle"
+    return alive and shared > _INSIDE * np.diff(boxes, axis=1).prod(2).min()
 
 
 def _same_kind(one: Object, other: Object) -> bool:
