@@ -6,20 +6,19 @@ import re
 import sys
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
-from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import typer
 
 from raincap.cli import common
-from raincap.cli.common import Engine, Method, Speed
 from raincap.cluster.captioning import caption_on_ray
 from raincap.cluster.session import check_ray
 from raincap.errors import ImageError, RaincapError, UsageError, report
 from raincap.media.file_types import is_photo, is_video
 from raincap.media.paths import find_images, output_names
+from raincap.model.choices import EngineName, Speed
 from raincap.model.result import Caption
 from raincap.outputs.caption_job import CaptionJob
 from raincap.outputs.destinations import open_destination
@@ -27,7 +26,7 @@ from raincap.outputs.formats import FORMATS, OutputFormat, choose_format, format
 from raincap.outputs.rows import Options, SidecarName
 from raincap.system.storage import is_stream
 
-Format = StrEnum("Format", {each.name.upper().replace("-", "_"): each.name for each in FORMATS})  # type: ignore[misc]
+Format = Literal[*(each.name for each in FORMATS)]  # type: ignore[valid-type]
 
 _words, _output, _video, _speed = (
     partial(typer.Option, rich_help_panel=panel) for panel in ("What to say", "Output", "Video", "Speed")
@@ -56,9 +55,9 @@ def caption(
         typer.Argument(metavar="PATH", help="Photos and folders to search for photos; or videos.", readable=False),
     ],
     model: Annotated[str, _in(_words, common.Model)] = "default",
-    method: Annotated[Method, _in(_words, common.MethodOption)] = Method.MATCHED,
+    method: Annotated[common.Method, _in(_words, common.MethodOption)] = "matched",
     format: Annotated[Format | None, _output("--format", metavar="NAME", help=_format_help())] = None,
-    output: Annotated[Path | None, _output(metavar="FILE", help="Write here instead of to standard output.")] = None,
+    output: Annotated[Path | None, _in(_output, common.Output)] = None,
     overwrite: Annotated[bool, _in(_output, common.Overwrite)] = False,
     batch_size: Annotated[
         int | None, _speed(min=1, metavar="N", help="Photos captioned together.", show_default="by device")
@@ -66,11 +65,9 @@ def caption(
     device: Annotated[str, _in(_speed, common.Device)] = "auto",
     prompt: Annotated[str | None, _in(_words, common.Prompt)] = None,
     detail: Annotated[bool, _in(_words, common.Detail)] = False,
-    speed: Annotated[Speed, _in(_speed, common.SpeedOption)] = common.DEFAULT_SPEED,
+    speed: Annotated[Speed, _in(_speed, common.SpeedOption)] = "balanced",
     resume: Annotated[bool, _output("--resume", help="Add only what --output lacks.")] = False,
-    ray: Annotated[
-        str | None, _speed(metavar="ADDRESS", help="Share the work out with Ray: local, auto or HOST:PORT.")
-    ] = None,
+    ray: Annotated[str | None, _in(_speed, common.Ray)] = None,
     workers: Annotated[
         int | None, _speed(min=1, metavar="N", help="Ray workers.", show_default="one a GPU, or per 4 cores")
     ] = None,
@@ -90,13 +87,13 @@ def caption(
     ignore: Annotated[
         list[str] | None, _video(metavar="L,T,R,B", help="Do not look for changes here. Repeatable.")
     ] = None,
-    engine: Annotated[Engine, _in(_speed, common.EngineOption)] = common.DEFAULT_ENGINE,
+    engine: Annotated[EngineName, _in(_speed, common.EngineOption)] = "auto",
     attention: Annotated[
         Path | None, _output(metavar="DIR", help="With the paper's model, also draw where each word looked.")
     ] = None,
 ) -> None:
     """Caption photos or video taken in bad weather."""
-    job = CaptionJob(model, device, Speed(speed).value, Method(method).value, prompt, detail, batch_size, engine.value)
+    job = CaptionJob(model, device, speed, method, prompt, detail, batch_size, engine)
     output = None if output == Path("-") else output
     if resume and overwrite:
         raise UsageError("pass --resume or --overwrite, not both")

@@ -4,36 +4,24 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from raincap.errors import ImageError, UsageError, report
-from raincap.model.choices import ENGINES, SPEEDS
+from raincap.model.choices import EngineName, Speed
 from raincap.system.storage import is_read_only
 
 INTERRUPTED = 130  # the exit status after Ctrl-C
 
 
-class Method(StrEnum):
-    MATCHED = "matched"
-    DERAINED = "derained"
-    SOURCE = "source"
-    PLAIN = "plain"
-
-
-Speed = StrEnum("Speed", [name.upper() for name in SPEEDS])  # type: ignore[misc]
-DEFAULT_SPEED = Speed("balanced")
-Engine = StrEnum("Engine", [name.upper() for name in ENGINES])  # type: ignore[misc]
-DEFAULT_ENGINE = Engine("auto")
-
+Method = Literal["matched", "derained", "source", "plain"]
 MethodOption = Annotated[Method, typer.Option(help="How to deal with the rain; plain ignores it.")]
 SpeedOption = Annotated[Speed, typer.Option(help="fast and fastest give up some accuracy for speed.")]
-EngineOption = Annotated[Engine, typer.Option(help="What runs the model. auto is onnx on a CPU, and else torch.")]
+EngineOption = Annotated[EngineName, typer.Option(help="What runs the model. auto is onnx on a CPU, and else torch.")]
 Paths = Annotated[
     list[Path],
     # readable=False: an unreadable photo gets its error row instead of stopping the command.
@@ -43,6 +31,11 @@ Model = Annotated[str, typer.Option(metavar="NAME|DIR", help="A model's name or 
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")]
 Prompt = Annotated[str | None, typer.Option(metavar="TEXT", help="Ask this about each photo, instead of a caption.")]
 Detail = Annotated[bool, typer.Option("--detail", help="Write several sentences instead of one.")]
+Images = Annotated[Path | None, typer.Option(metavar="DIR", help="The photos, if they are not beside the captions.")]
+Output = Annotated[Path | None, typer.Option(metavar="FILE", help="Write here instead of to standard output.")]
+Ray = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Share the work out with Ray: local, auto or HOST:PORT.")
+]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace existing outputs, but never an input.")]
 
 

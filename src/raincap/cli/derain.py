@@ -1,8 +1,7 @@
 """`raincap derain`."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -11,14 +10,8 @@ from raincap.cli import common
 from raincap.errors import ImageError, UsageError, enough_memory, report
 from raincap.media.paths import LAYER_TAGS, find_images, output_names, own_suffix
 
-
-class Format(StrEnum):
-    PNG = "png"
-    JPEG = "jpeg"
-    SAME = "same"
-
-
-_SUFFIXES = {Format.PNG: ".png", Format.JPEG: ".jpg"}
+Format = Literal["png", "jpeg", "same"]
+_SUFFIXES = {"png": ".png", "jpeg": ".jpg"}
 
 
 def derain(
@@ -32,9 +25,9 @@ def derain(
     model: common.Model = "default",
     device: common.Device = "auto",
     strength: Annotated[float, typer.Option(help="From 0, the photo as it is, to 1, all the rain out.")] = 1.0,
-    format: Annotated[Format, typer.Option("--format", help="same keeps each photo's own format.")] = Format.PNG,
+    format: Annotated[Format, typer.Option("--format", help="same keeps each photo's own format.")] = "png",
     location: Annotated[bool, typer.Option(help="Keep the position, and all metadata that could hold one.")] = True,
-    engine: common.EngineOption = common.DEFAULT_ENGINE,
+    engine: common.EngineOption = "auto",
 ) -> None:
     """Write photos with the rain taken out, each at its own size and with its EXIF, XMP and colour profile."""
     from raincap.media.copies import Original
@@ -51,7 +44,7 @@ def derain(
     common.check_outputs((path for group in targets.values() for path in group), photos, overwrite=overwrite)
     common.exit_if_none_readable(photos)
 
-    derainer = raincap.load_restorer(model, device=device, engine=engine.value)
+    derainer = raincap.load_restorer(model, device=device, engine=engine)
 
     def restore(photo: Path, target: Path, *layer_files: Path) -> None:
         original = Original.read(photo)

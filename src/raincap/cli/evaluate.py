@@ -21,9 +21,7 @@ def evaluate(
             metavar="CAPTIONS", help="A caption file or its folder, a set from `synth`, or input/ and target/."
         ),
     ],
-    images: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The photos, if they are not beside the captions.")
-    ] = None,
+    images: common.Images = None,
     split: Annotated[str | None, typer.Option(metavar="NAME", help="By default test, if there is one.")] = None,
     model: common.Model = "default",
     methods: Annotated[
@@ -50,13 +48,11 @@ def evaluate(
     cache: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Keep features and captions here, to resume or reuse them.")
     ] = None,
-    format: Annotated[TableFormat, typer.Option(help="json also has every caption.")] = TableFormat.TEXT,
-    output: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write here instead of to standard output.")
-    ] = None,
+    format: Annotated[TableFormat, typer.Option(help="json also has every caption.")] = "text",
+    output: common.Output = None,
     overwrite: common.Overwrite = False,
     device: common.Device = "auto",
-    speed: common.SpeedOption = common.DEFAULT_SPEED,
+    speed: common.SpeedOption = "balanced",
     severity: Annotated[
         list[float] | None,
         typer.Option(metavar="X", help="Multiplies the veil and the streaks. Repeat it for several.", show_default="1"),
@@ -72,7 +68,7 @@ def evaluate(
     results: Annotated[
         list[str] | None, typer.Option(metavar="NAME=FILE", help="Also score another captioner's results. Repeat it.")
     ] = None,
-    engine: common.EngineOption = common.DEFAULT_ENGINE,
+    engine: common.EngineOption = "auto",
     text: Annotated[
         Text | None, typer.Option(help=TEXT_HELP, show_default="scene in added rain with no --results, else caption")
     ] = None,
@@ -99,10 +95,10 @@ def evaluate(
     inputs = [captions, *(item.path for item in (*plan.items, *plan.as_others_see)), *rivals.files]
     common.check_outputs([path for path in (output, plot) if path], inputs, overwrite=overwrite)
 
-    captioner = raincap.load(model, device=device, speed=speed.value, engine=engine.value)
+    captioner = raincap.load(model, device=device, speed=speed, engine=engine)
     methods = methods or [method for method in ("derained", "matched") if method in captioner.methods]
     arms = plan_arms(methods, plan.rains, clear_matched=not plan.twins)
-    scenes = None if text is None else text == Text.SCENE
+    scenes = None if text is None else text == "scene"
     with common.progress("Evaluating", len(plan.items)) as advance:
         comparison = compare_methods(
             captioner,

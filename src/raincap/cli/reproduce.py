@@ -10,7 +10,6 @@ from raincap.cli import common
 from raincap.cli.train import Changes, Minutes, RecipeName, Steps, Workers
 from raincap.errors import UsageError, import_extra
 from raincap.media.paths import find_images
-from raincap.research.evaluation.columns import TableFormat
 
 
 def reproduce(
@@ -22,9 +21,7 @@ def reproduce(
         Path | None,
         typer.Option(metavar="DIR", help="Gets the model, Table I, figures and report.", show_default="runs/RECIPE"),
     ] = None,
-    images: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The photos, if they are not beside the captions.")
-    ] = None,
+    images: common.Images = None,
     changes: Changes = None,
     steps: Steps = None,
     minutes: Minutes = None,
@@ -75,6 +72,6 @@ def reproduce(
         elif run.is_first_process():
             with common.progress("Testing", len(splits.test)) as advance:
                 comparison = report.write_results(test, real_photos, output, cache, advance)
-            print(as_document(comparison, TableFormat.TEXT), end="")
+            print(as_document(comparison, "text"), end="")
             run.say(f"the report is {results[-1]}")
     common.exit_if_failed(failed, failed + len(splits.train) + len(splits.validation) + len(splits.test))

@@ -1,26 +1,14 @@
 """`raincap score`."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from raincap.research.evaluation.columns import TableFormat
 
-
-class Meteor(StrEnum):
-    NLTK = "nltk"
-    BOTH = "both"
-    COCO = "coco"
-    NONE = "none"
-
-
-class Text(StrEnum):
-    CAPTION = "caption"
-    SCENE = "scene"
-
-
+Meteor = Literal["nltk", "both", "coco", "none"]
+Text = Literal["caption", "scene"]
 TEXT_HELP = "What is scored: the caption as written, or the decoder's own sentence with no word of the weather."
 
 
@@ -37,16 +25,16 @@ def score(
     ] = None,
     meteor: Annotated[
         Meteor, typer.Option(help="nltk is the paper's METEOR; coco is the COCO scorer's and runs Java.")
-    ] = Meteor.NLTK,
-    format: Annotated[TableFormat, typer.Option(help="json has the COCO scorer's keys.")] = TableFormat.TEXT,
-    text: Annotated[Text, typer.Option(help=TEXT_HELP)] = Text.CAPTION,
+    ] = "nltk",
+    format: Annotated[TableFormat, typer.Option(help="json has the COCO scorer's keys.")] = "text",
+    text: Annotated[Text, typer.Option(help=TEXT_HELP)] = "caption",
 ) -> None:
     """Score captions against references: BLEU, METEOR, ROUGE-L and CIDEr-D."""
     from raincap.research.evaluation.scoring import as_document, score_files
 
     files = [results, *(against or [])]
-    nltk, coco = meteor in (Meteor.NLTK, Meteor.BOTH), meteor in (Meteor.COCO, Meteor.BOTH)
-    systems = score_files(files, references, split, scenes=text == Text.SCENE, meteor=nltk, coco_meteor=coco)
+    nltk, coco = meteor in ("nltk", "both"), meteor in ("coco", "both")
+    systems = score_files(files, references, split, scenes=text == "scene", meteor=nltk, coco_meteor=coco)
     print(as_document(systems, format), end="")
     if any(system.problems for system in systems):
         raise typer.Exit(1)

@@ -35,10 +35,10 @@ def serve(
     max_body: Annotated[int, typer.Option(min=1, metavar="MB", help="Larger requests get 413.")] = 32,
     batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Most photos captioned together.")] = 16,
     model: common.Model = "default",
-    method: common.MethodOption = common.Method.MATCHED,
-    speed: common.SpeedOption = common.DEFAULT_SPEED,
+    method: common.MethodOption = "matched",
+    speed: common.SpeedOption = "balanced",
     device: common.Device = "auto",
-    engine: common.EngineOption = common.DEFAULT_ENGINE,
+    engine: common.EngineOption = "auto",
 ) -> None:
     """Serve a web page, an upload API and an OpenAI-compatible API."""
     settings = Settings(
@@ -50,7 +50,7 @@ def serve(
         queue=queue,
         max_body=max_body * 1_000_000,
         batch_size=batch_size,
-        method=method.value,
+        method=method,
     )
     for module in ("fastapi", "prometheus_client", "python_multipart", "uvicorn"):
         import_extra(module, "serve", "The server")
@@ -59,7 +59,7 @@ def serve(
 
     with bind(settings, port) as listener:  # First, so that a port in use never waits for a model.
         report("loading the model")
-        captioner = raincap.load(model, device=device, speed=speed.value, engine=engine.value)
+        captioner = raincap.load(model, device=device, speed=speed, engine=engine)
         restores = captioner.folder.has("restorer")
-        derainer = raincap.load_restorer(model, device=device, engine=engine.value) if restores else None
+        derainer = raincap.load_restorer(model, device=device, engine=engine) if restores else None
         Server(captioner, derainer, settings, listener).serve_until_stopped()

@@ -50,9 +50,7 @@ def synth(
     workers: Annotated[
         int | None, typer.Option(min=1, help="Photos made at once.", show_default="one a core, up to 8 without Ray")
     ] = None,
-    ray: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Share the work out with Ray: local, auto or HOST:PORT.")
-    ] = None,
+    ray: common.Ray = None,
     overwrite: common.Overwrite = False,
     device: Annotated[str, typer.Option(help="Where a depth model runs: cpu, auto, cuda, cuda:N or mps.")] = "cpu",
 ) -> None:

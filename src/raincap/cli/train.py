@@ -1,9 +1,8 @@
 """`raincap train`, and the options that `reproduce` and `adapt` share with it."""
 
-from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -21,17 +20,7 @@ Minutes = Annotated[float | None, typer.Option(min=0, help="Pause training after
 Workers = Annotated[int, typer.Option(min=0, help="Extra threads that read photos and make the rain.")]
 
 
-class StageChoice(StrEnum):
-    TARGET = "target"
-    RESTORER = "restorer"
-    SOURCE = "source"
-    MATCH = "match"
-    STYLE = "style"
-    JOINT = "joint"
-    GATE = "gate"
-    DETECTOR = "detector"
-    READER = "reader"
-    ALL = "all"
+StageChoice = Literal["target", "restorer", "source", "match", "style", "joint", "gate", "detector", "reader", "all"]
 
 
 def train(
@@ -69,7 +58,7 @@ def train(
     from raincap.research.training.recipe import FROM_PAIRS, read_recipe
 
     if stage not in FROM_PAIRS and (pairs or not captions):
-        raise UsageError(f"The {stage.value} stage learns from captions. Give --captions, and no --pairs.")
+        raise UsageError(f"The {stage} stage learns from captions. Give --captions, and no --pairs.")
     if bool(pairs) == bool(images or captions):
         raise UsageError("Give either clean photos (--images or --captions) or --pairs.")
     plan = read_recipe(recipe, changes or (), steps)
@@ -78,15 +67,15 @@ def train(
     from raincap.research.training.trainers import train_all, train_stage
 
     with (
-        run.locked_model(output, stage.value),
+        run.locked_model(output, stage),
         run.run_options(minutes, workers, checkpoint_seconds, restart) as options,
     ):
         if captions:
             splits, failed = run.readable_splits(captions, images, plan, with_test=False)
-            train_on = train_all if stage == StageChoice.ALL else partial(train_stage, stage.value)
+            train_on = train_all if stage == "all" else partial(train_stage, stage)
             usable, finished = len(splits.train) + len(splits.validation), train_on(plan, splits, output, options)
         else:
             photos, failed = run.readable_pairs(images, pairs, plan)
-            usable, finished = len(photos.photos), train_stage(stage.value, plan, photos, output, options)
-    run.say(f"{stage.value}: trained, in {output}" if finished else run.paused(restart))
+            usable, finished = len(photos.photos), train_stage(stage, plan, photos, output, options)
+    run.say(f"{stage}: trained, in {output}" if finished else run.paused(restart))
     common.exit_if_failed(failed, failed + usable)

@@ -108,12 +108,12 @@ def watch(
     no_api_key: NoApiKey = False,
     allow_host: AllowHost = None,
     model: common.Model = "default",
-    method: common.MethodOption = common.Method.MATCHED,
-    speed: common.SpeedOption = common.DEFAULT_SPEED,
+    method: common.MethodOption = "matched",
+    speed: common.SpeedOption = "balanced",
     prompt: common.Prompt = None,
     detail: common.Detail = False,
     device: common.Device = "auto",
-    engine: common.EngineOption = common.DEFAULT_ENGINE,
+    engine: common.EngineOption = "auto",
 ) -> None:
     """Follow cameras, caption each whenever its scene changes, and send alerts."""
     from raincap.cameras import checkup

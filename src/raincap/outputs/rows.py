@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from raincap.errors import report
 from raincap.model.result import Caption
@@ -12,6 +11,7 @@ from raincap.model.result import Caption
 LOW_CONFIDENCE = 0.37  # Below this, an output with no place for the number warns instead.
 
 Row = dict[str, Any]
+SidecarName = Literal["stem", "full"]  # a.xmp, or a.jpg.xmp
 Span = tuple[float, float]  # the seconds of a video at which a caption starts and ends
 
 
@@ -41,11 +41,6 @@ def doubt_about(caption: Caption) -> str | None:
     if caption.guess is None and caption.confidence is not None and caption.confidence < LOW_CONFIDENCE:
         return f"low confidence ({caption.confidence:.2f}), so the caption may be wrong"
     return None
-
-
-class SidecarName(StrEnum):
-    STEM = "stem"  # a.xmp
-    FULL = "full"  # a.jpg.xmp
 
 
 @dataclass(frozen=True)

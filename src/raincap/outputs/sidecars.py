@@ -15,7 +15,7 @@ from raincap.media.metadata import Metadata
 from raincap.media.paths import sidecar_names
 from raincap.media.xmp import Xmp
 from raincap.model.result import Caption
-from raincap.outputs.rows import Options, SidecarName, doubt_about
+from raincap.outputs.rows import Options, doubt_about
 from raincap.outputs.writers import TextWriter
 from raincap.system.storage import NO_ROOM, write_atomically
 
@@ -25,11 +25,11 @@ _LARGEST = 64_000_000  # bytes
 class SidecarWriter(TextWriter):
     """Writes each caption into a text file beside its photo, and gives it as a line of text too."""
 
-    suffix, usual_name = ".txt", SidecarName.STEM
+    suffix, usual_name = ".txt", "stem"
 
     def __init__(self, paths: Sequence[Path], options: Options) -> None:
         super().__init__(paths, options)
-        self._full = (options.sidecar_name or self.usual_name) == SidecarName.FULL
+        self._full = (options.sidecar_name or self.usual_name) == "full"
         self._names = sidecar_names(paths, self.suffix, full=self._full)
         self._short_names = sidecar_names(paths, self.suffix) if self._full and self.suffix == ".xmp" else {}
 
@@ -110,7 +110,7 @@ class AltTextWriter(SidecarWriter):
 class DescriptionWriter(AltTextWriter):
     """XMP for photo managers. Even --overwrite replaces only what raincap wrote."""
 
-    usual_name = SidecarName.FULL
+    usual_name = "full"
 
     def _edit(self, sidecar: Xmp, caption: Caption, photo: Metadata) -> None:
         keywords = [tag for tag, chance in caption.tags.items() if chance >= THRESHOLD]

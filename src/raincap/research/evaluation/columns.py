@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from enum import StrEnum
+from typing import Literal
 
+TableFormat = Literal["text", "markdown", "latex", "json"]
 Table = list[list[str]]  # The first row is the header.
 
 _MARKUP = re.compile(r"[\\|<`*&~]|(?<=\])\(|(?<![^\W_])_|_(?![^\W_])")
@@ -12,13 +13,6 @@ _LATEX = str.maketrans(
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "`": r"\textasciigrave{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "×": r"$\times$", "−": "$-$"}
 )
-
-
-class TableFormat(StrEnum):
-    TEXT = "text"
-    MARKDOWN = "markdown"
-    LATEX = "latex"
-    JSON = "json"
 
 
 def text_table(table: Table) -> str:
@@ -47,9 +41,9 @@ def _latex(cell: str) -> str:
 
 def document(format: TableFormat, tables: Sequence[Table], notes: Sequence[str], signature: str) -> str:
     """Tables with their notes under them. In LaTeX the notes are comments."""
-    if format == TableFormat.MARKDOWN:
+    if format == "markdown":
         parts = [*map(markdown_table, tables), " ".join(notes).replace("<", "&lt;"), f"`{signature}`"]
-    elif format == TableFormat.LATEX:
+    elif format == "latex":
         lines = "\n".join([r"Needs \usepackage{booktabs}.", *notes, signature]).splitlines()
         parts = [*map(latex_table, tables), "\n".join(f"% {line}" for line in lines)]
     else:

@@ -103,11 +103,11 @@ def _fields(system: System) -> dict[str, Any]:
 
 
 def as_document(systems: list[System], format: TableFormat) -> str:
-    if format == TableFormat.JSON:
+    if format == "json":
         return _as_json(systems)
-    scores = _by_metric(systems) if format == TableFormat.TEXT else _by_system(systems)
+    scores = _by_metric(systems) if format == "text" else _by_system(systems)
     facts, first = facts_table([(each.name, each.facts) for each in systems]), systems[0].scores
-    notes = [_LEGEND] * (format != TableFormat.TEXT) + [*first.notes.values()]
+    notes = [_LEGEND] * (format != "text") + [*first.notes.values()]
     return document(format, [table for table in (scores, facts) if table], notes, first.signature)
 
 

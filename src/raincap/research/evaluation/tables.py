@@ -122,7 +122,7 @@ def footnotes(comparison: Comparison) -> list[str]:
 
 
 def as_document(comparison: Comparison, format: TableFormat) -> str:
-    if format == TableFormat.JSON:
+    if format == "json":
         return comparison.model_dump_json(indent=2) + "\n"
     *notes, signature = footnotes(comparison)
     return document(format, all_tables(comparison), notes, signature)

@@ -29,7 +29,13 @@ from raincap.weather.api import Shower
 from raincap.weather.depth_sources import open_depth
 
 MODEL, FIGURES = "model", "figures"
-RESULTS = ("table.txt", "table.md", "table.json", "table.tex", FIGURES, "report.html")
+_TABLES: dict[str, TableFormat] = {
+    "table.txt": "text",
+    "table.md": "markdown",
+    "table.json": "json",
+    "table.tex": "latex",
+}
+RESULTS = (*_TABLES, FIGURES, "report.html")
 _SHOWN, _IN_DETAIL, _WORDS_A_ROW = 5, 2, 6  # The first photos of the test set, so that none is picked for its result.
 _PRINT = {"font.size": 7, "axes.titlesize": 7, "text.parse_math": False, "pdf.fonttype": 42}
 
@@ -45,10 +51,8 @@ def write_results(
     comparison.settings["model"] = plan.settings["recipe"]
     comparison.notes.append(_training_note(captioner.folder))
     paper = f"\nThe paper's Table I, on MSCOCO:\n\n{markdown_table(tables.PAPER_TABLE)}\n"
-    for name, format in zip(RESULTS, ("text", "markdown", "json", "latex"), strict=False):
-        write_atomically(
-            output / name, tables.as_document(comparison, TableFormat(format)) + paper * (name == "table.md")
-        )
+    for name, format in _TABLES.items():
+        write_atomically(output / name, tables.as_document(comparison, format) + paper * (format == "markdown"))
 
     pictures = {}
     with matplotlib.rc_context(_PRINT):  # type: ignore[arg-type]
