@@ -24,9 +24,7 @@ def caption_on_ray(
     with connected(address, workers) as ray:
         pool = Pool.plan(ray, workers, job.device, usual_cores=_CORES)
         size = job.batch_size or (GPU_BATCH if pool.gpus else CPU_BATCH)  # The batches that one process would make.
-        paths = [str(photo.absolute()) for photo in photos]
-        batches = [paths[start : start + size] for start in range(0, len(paths), size)]
-        replies = (reply for batch in pool.map(partial(_prepare, job), batches) for reply in batch)
+        replies = pool.map(partial(_prepare, job), [str(photo.absolute()) for photo in photos], size)
         for photo, reply in zip(photos, replies, strict=True):
             yield error_for(photo, reply) if isinstance(reply, str) else Caption(**reply)
 

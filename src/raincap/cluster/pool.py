@@ -9,7 +9,7 @@ from typing import Any
 
 from raincap.errors import ImageError, RaincapError, UsageError, import_extra
 
-Work = Callable[[Any], Any]
+Work = Callable[[list[Any]], list[Any]]  # gives a result for each job
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,9 @@ class Pool:
         largest = int(max(node.get("CPU", 0) for node in nodes))
         return cls(ray, workers, max(cores for cores in range(1, largest + 1) if room(cores) >= workers), gpus)
 
-    def map(self, prepare: Callable[[], Work], batches: Sequence[Any]) -> Iterator[Any]:
-        """Each worker calls `prepare` once, and what that returns for each batch. Results come in order."""
+    def map(self, prepare: Callable[[], Work], jobs: Sequence[Any], size: int) -> Iterator[Any]:
+        """Each worker calls `prepare` once, and what that returns for each batch of jobs. Results come in order."""
+        batches = [jobs[start : start + size] for start in range(0, len(jobs), size)]
         data = import_extra("ray.data", "ray", "--ray")
         context = data.DataContext.get_current()
         context.execution_options.preserve_order = True
@@ -57,7 +58,7 @@ class Pool:
                 for reply in map(json.loads, block["item"]):
                     if "error" in reply:
                         raise (UsageError if reply["usage"] else RaincapError)(reply["error"])
-                    yield reply["result"]
+                    yield from reply["results"]
         except self.ray.exceptions.RayError as error:
             raise RaincapError(f"a Ray worker failed: {str(error).strip().splitlines()[-1]}") from error
 
@@ -70,7 +71,7 @@ class _Worker:
     def __call__(self, row: dict[str, str]) -> dict[str, str]:
         try:
             self.work = self.work or self.prepare()  # Not sooner: Ray buries a constructor's error in its own.
-            reply = {"result": self.work(json.loads(row["item"]))}
+            reply = {"results": self.work(json.loads(row["item"]))}
         except (RaincapError, OSError) as error:
             reply = {"error": str(error), "usage": isinstance(error, UsageError)}
         return {"item": json.dumps(reply)}

@@ -27,9 +27,7 @@ def _share_out(pool: Pool, settings: Settings, device: str, orders: Orders) -> O
         (str(photo.absolute()), {part: str(file.absolute()) for part, file in files.items()})
         for photo, files in orders.values()
     ]
-    size = max(1, min(_BATCH, len(jobs) // pool.workers))
-    batches = [jobs[start : start + size] for start in range(0, len(jobs), size)]
-    replies = (reply for batch in pool.map(partial(_prepare, settings, device), batches) for reply in batch)
+    replies = pool.map(partial(_prepare, settings, device), jobs, max(1, min(_BATCH, len(jobs) // pool.workers)))
     for (key, (photo, _)), reply in zip(orders.items(), replies, strict=True):
         yield key, error_for(photo, reply) if isinstance(reply, str) else Made.model_validate(reply)
 
@@ -38,9 +36,7 @@ def _prepare(settings: Settings, device: str) -> Work:
     depth = open_depth(settings.depth, bright_is_near=settings.bright_is_near, device=device)
 
     def make(photo: str, files: dict[str, str]) -> dict[str, Any] | str:
-        try:
-            return make_photo(Path(photo), {part: Path(files[part]) for part in files}, settings, depth).model_dump()
-        except ImageError as error:
-            return str(error)
+        made = make_photo(Path(photo), {part: Path(files[part]) for part in files}, settings, depth)
+        return str(made) if isinstance(made, ImageError) else made.model_dump()
 
     return lambda batch: [make(*job) for job in batch]

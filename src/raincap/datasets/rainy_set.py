@@ -114,11 +114,7 @@ class SynthJob:
         pool = ThreadPoolExecutor(workers)
         try:
             tasks = {pool.submit(make_photo, *order, self.settings, depth): key for key, order in orders.items()}
-            for task in as_completed(tasks):
-                try:
-                    yield tasks[task], task.result()
-                except ImageError as error:
-                    yield tasks[task], error
+            yield from ((tasks[task], task.result()) for task in as_completed(tasks))
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -134,16 +130,18 @@ class SynthJob:
                 leftover.unlink(missing_ok=True)
 
 
-def make_photo(path: Path, files: Mapping[str, Path], settings: Settings, depth_of: DepthSource) -> Made:
+def make_photo(path: Path, files: Mapping[str, Path], settings: Settings, depth_of: DepthSource) -> Made | ImageError:
     """Write `files`, which holds a path for "rainy" and, in a data set, for every other part."""
     pixels = count_pixels(path)
     with _turn if pixels is None or pixels > _LARGE else nullcontext():
-        photo = load_image(path)
         try:
+            photo = load_image(path)
             with enough_memory(path, "rain on it"):
                 return _write(photo, depth_of(photo, path), files, settings)
         except cv2.error as error:
-            raise ImageError(f"{path}: cannot rain on {photo.width}×{photo.height} pixels ({error})") from error
+            return ImageError(f"{path}: cannot rain on {photo.width}×{photo.height} pixels ({error})")
+        except ImageError as error:
+            return error
 
 
 def _write(photo: Image.Image, depth: Pixels | None, files: Mapping[str, Path], settings: Settings) -> Made:
