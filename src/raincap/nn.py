@@ -22,8 +22,8 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from raincap.datasets.pairs import Example, RainedOn, pair_of
-from raincap.errors import ImageError, UsageError
-from raincap.media.images import load_image
+from raincap.errors import UsageError
+from raincap.media.images import load_image, read_error
 from raincap.media.paths import find_images
 from raincap.model.folder import ModelFolder
 from raincap.model.settings import explain
@@ -159,12 +159,9 @@ class _AnyEncoder(Backbone):
 
 
 def _is_readable(photo: Path) -> bool:
-    try:
-        load_image(photo, at_least=_PROBE)
-    except ImageError as error:
+    if error := read_error(photo, at_least=_PROBE):
         logging.getLogger(__name__).warning("left out %s", error)
-        return False
-    return True
+    return not error
 
 
 def _require_images(images: Tensor) -> None:

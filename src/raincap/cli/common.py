@@ -86,16 +86,13 @@ def parse_zones(texts: Iterable[str] | None) -> list[list[float]]:
 
 def errors_if_none_readable(photos: Iterable[Path]) -> list[ImageError]:
     """Return every photo's error if all have one, so that a mistyped path never waits for a model."""
-    from raincap.media.images import load_image
+    from raincap.media.images import read_error
 
     errors = []
-    for photo in photos:
-        try:
-            load_image(photo)
-        except ImageError as error:
-            errors.append(error)
-        else:
+    for error in map(read_error, photos):
+        if not error:
             return []
+        errors.append(error)
     return errors
 
 

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from datetime import timedelta
 from pathlib import Path
 
@@ -13,8 +13,8 @@ from rich.progress import BarColumn, Progress
 from raincap.cli import common
 from raincap.datasets.captions import CaptionedImage, Splits, read_captions, require_images, split_set
 from raincap.datasets.pairs import Pairs, checked_pairs, find_rainy_set, open_pairs
-from raincap.errors import DataError, ImageError, one_line, report
-from raincap.media.images import load_image
+from raincap.errors import DataError, one_line, report
+from raincap.media.images import read_error
 from raincap.media.paths import find_images
 from raincap.research.training.checkpoint import RunState
 from raincap.research.training.driver import RunOptions
@@ -51,11 +51,10 @@ def readable(photos: Sequence[Path], *, at_least: int | None = None) -> list[Pat
     usable = []
     with common.progress("Checking photos", len(photos), show=is_first_process()) as advance:
         for photo in photos:
-            try:
-                load_image(photo, at_least=at_least)
-                usable.append(photo)
-            except ImageError as error:
+            if error := read_error(photo, at_least=at_least):
                 say(error)
+            else:
+                usable.append(photo)
             advance()
     return usable
 
@@ -96,11 +95,8 @@ def readable_pairs(images: Path | None, stored: Path | None, recipe: Recipe) -> 
 def run_options(
     minutes: float | None, workers: int, checkpoint_seconds: float | None = None, restart: bool = False
 ) -> Iterator[RunOptions]:
-    display = _Display()
-    try:
+    with closing(_Display()) as display:
         yield RunOptions(minutes, workers, checkpoint_seconds, restart, display.on_step, display.on_cache)
-    finally:
-        display.close()
 
 
 class _Display:

@@ -12,7 +12,7 @@ from typing import IO, Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from raincap.errors import ImageError, RaincapError, import_extra, is_out_of_memory
 from raincap.media import hdr, jpeg
@@ -35,15 +35,6 @@ MAX_PIXELS = 120_000_000
 _FLOAT_SLACK = 0.01  # Rounding and resampling leave floats a little outside 0..1.
 _CHANNELS = (1, 3, 4)
 _LONGEST_SIDES: dict[str | None, int] = {"JPEG": jpeg.LONGEST_SIDE, "AVIF": 32_768}  # that their decoders take
-_UPRIGHT = {  # By EXIF orientation.
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 def load_image(source: ImageSource, *, at_least: int | None = None) -> Image.Image:
@@ -65,6 +56,15 @@ def open_image(source: ImageSource, *, at_least: int | None = None) -> Iterator[
             yield _open(source, at_least, files)
     except Exception as error:  # Decoders meet damaged data with almost every exception type.
         raise ImageError(f"{describe(source)}: {_cause(error, describe(source))}") from error
+
+
+def read_error(path: Path, *, at_least: int | None = None) -> ImageError | None:
+    """Why the photo cannot be read, if it cannot."""
+    try:
+        load_image(path, at_least=at_least)
+    except ImageError as error:
+        return error
+    return None
 
 
 def count_pixels(path: Path) -> int | None:
@@ -211,20 +211,21 @@ def normalise(image: Image.Image, profile: hdr.Cicp | bytes | None) -> Image.Ima
     """Upright 8-bit RGB, converted from `profile` to sRGB. With no profile, the colours stay as they are stored."""
     _check_size(*image.size)
     image.load()
-    turn = _upright_turn(image)  # After load(), which has already turned a TIFF.
+    orientation = _orientation(image)  # After load(), which has already turned a TIFF.
     colour, alpha = _split_alpha(image)
     rgb = _to_srgb(colour, profile)
     if alpha is not None:
         rgb = Image.composite(rgb, Image.new("RGB", rgb.size, "white"), alpha)
-    if turn is not None:
-        rgb = rgb.transpose(turn)
     rgb.info = {}  # So that loading the result again neither turns nor converts it again.
+    if orientation in range(2, 9):  # Only this tag is passed on, as Pillow fails on writing damaged ones back.
+        rgb.getexif()[ExifTags.Base.Orientation] = orientation
+        ImageOps.exif_transpose(rgb, in_place=True)
     return rgb
 
 
-def _upright_turn(image: Image.Image) -> Image.Transpose | None:
+def _orientation(image: Image.Image) -> object:
     try:
-        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return image.getexif().get(ExifTags.Base.Orientation)
     except Exception:  # Damaged metadata must not cost the photo.
         return None
 

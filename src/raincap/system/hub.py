@@ -11,7 +11,7 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import constants
 
-from raincap.errors import ModelError, RaincapError
+from raincap.errors import ModelError, RaincapError, is_out_of_memory
 from raincap.system.storage import write_atomically
 
 # The SHA-256 of `model.safetensors` at each revision that raincap's own models name. A mirror may hold only the
@@ -36,8 +36,7 @@ _TOKENIZER_FILES = ["vocab.txt", "vocab.json", "merges.txt", "special_tokens_map
 _TOKENIZERS = [("tokenizer.json",), ("vocab.txt",), ("vocab.json", "merges.txt")]  # Any one of these will do.
 _WEIGHTS = "safetensors weights"
 _INDEX = "model.safetensors.index.json"
-# PyTorch raises plain RuntimeError and TypeError for these, so only their words tell them from a damaged file.
-_NO_MEMORY = re.compile(r"out of memory|can(no|')t allocate memory|not enough memory|bad_alloc", re.IGNORECASE)
+# PyTorch raises plain RuntimeError and TypeError for a GPU, so only their words tell them from a damaged file.
 _DEVICE = re.compile(r"(^|\s)(CUDA|CUBLAS_\w+|cuDNN|HIP|MPS)\b")
 _log = logging.getLogger(__name__)
 
@@ -158,7 +157,7 @@ def checking(name: str) -> Iterator[None]:
         raise
     except Exception as error:  # The tokenizers library raises nothing narrower.
         cause = str(error).strip().partition("\n")[0]
-        if isinstance(error, MemoryError) or _NO_MEMORY.search(cause):
+        if is_out_of_memory(error):
             advice = "Pass --device cpu, or free the GPU's." if _DEVICE.search(cause) else "Close other programs."
             raise RaincapError(f"There is not enough memory to load {name}. {advice}") from error
         if isinstance(error, RuntimeError | TypeError) and _DEVICE.search(cause):
