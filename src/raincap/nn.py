@@ -21,7 +21,7 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from raincap.datasets.pairs import Example, RainedOn, pair_of
+from raincap.datasets.pairs import RainedOn, pair_of
 from raincap.errors import UsageError
 from raincap.media.images import load_image, read_error
 from raincap.media.paths import find_images
@@ -30,7 +30,7 @@ from raincap.model.settings import explain
 from raincap.networks.backbone import Backbone, MatchedEncoder, View
 from raincap.networks.restorer import Estimate, build_restorer
 from raincap.networks.stored_weights import load_stage
-from raincap.networks.tensors import to_tensor
+from raincap.networks.tensors import to_tensor, to_tensors
 from raincap.research.training.checkpoint import RunState
 from raincap.research.training.driver import Driver, RunOptions
 from raincap.research.training.pair_stages import MatchStage
@@ -59,7 +59,7 @@ class Rain:
             return torch.utils.data.default_collate([self.layers(image) for image in images])
         _require_images(images[None])
         clean = np.ascontiguousarray(images.float().permute(1, 2, 0).numpy(force=True))
-        return {name: each.to(images) for name, each in _tensors(pair_of(clean, self.preset, _rng())).items()}
+        return {name: each.to(images) for name, each in to_tensors(pair_of(clean, self.preset, _rng())).items()}
 
 
 class RainyPhotos(Dataset[dict[str, Tensor]]):
@@ -72,7 +72,7 @@ class RainyPhotos(Dataset[dict[str, Tensor]]):
         return len(self.pairs.photos)
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
-        return _tensors(self.pairs.example(index, self.size, _rng()))
+        return to_tensors(self.pairs.example(index, self.size, _rng()))
 
 
 class Restorer(nn.Module):
@@ -172,7 +172,3 @@ def _require_images(images: Tensor) -> None:
 def _rng() -> np.random.Generator:
     """Seeded by torch, which gives each worker of a DataLoader a stream of its own."""
     return np.random.default_rng(int(torch.randint(2**62, ())))
-
-
-def _tensors(example: Example) -> dict[str, Tensor]:
-    return {name: torch.from_numpy(array).permute(2, 0, 1) for name, array in example.items()}

@@ -1,10 +1,14 @@
 """Frozen layers, and low-rank adapters (Hu et al., 2021), kept apart so that one encoder serves as both."""
 
+from collections.abc import Callable, Mapping
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from raincap.model.weight_files import Layer
+
+Adapters = Mapping[str, Callable[[Tensor], Tensor]]
 
 _ROW_NORM = 3**-0.5  # of a new layer's weights, so that a refitted adapter learns as fast as a new one
 
@@ -21,7 +25,8 @@ class Frozen:
     In mixed precision it gives that precision's type, and keeps its weights in it, which PyTorch would cast anew.
     """
 
-    def __init__(self, layer: Layer, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
+    def __init__(self, layer: Layer, device: torch.device, dtype: torch.dtype = torch.float32, name: str = "") -> None:
+        self.name = name  # of its adapter
         weight, bias = layer
         self.weight = torch.as_tensor(weight, dtype=dtype, device=device)
         self.bias = None if bias is None else torch.as_tensor(bias, dtype=dtype, device=device)
@@ -33,6 +38,9 @@ class Frozen:
         if (mixed := torch.get_autocast_dtype(device)) not in self._cast:
             self._cast[mixed] = self.weight.to(mixed)
         return F.linear(inputs, self._cast[mixed], self.bias)
+
+    def adapted(self, inputs: Tensor, adapters: Adapters) -> Tensor:
+        return self(inputs) + adapters[self.name](inputs) if self.name in adapters else self(inputs)
 
 
 class LowRank(nn.Module):

@@ -17,7 +17,7 @@ from raincap.model.sentences import Sentence, tidy
 from raincap.model.settings import TransformersSettings
 from raincap.networks.adapters import LowRank
 from raincap.networks.backbone import Backbone, View
-from raincap.networks.hf_families import Description, describe
+from raincap.networks.identify import Description, describe
 from raincap.system import hub
 
 

@@ -9,8 +9,7 @@ from torch.nn import functional as F
 
 from raincap.model import smolvlm
 from raincap.model.smolvlm import SmolVLMFiles
-from raincap.networks.adapters import Frozen
-from raincap.networks.siglip import Adapters
+from raincap.networks.adapters import Adapters, Frozen
 
 
 class Llama:
@@ -65,21 +64,17 @@ class _Block:
         dtype: torch.dtype,
         style: Mapping[str, np.ndarray],
     ) -> None:
-        self.heads, self.head_size, self.epsilon = (
-            model.text.num_attention_heads,
-            model.head_size,
-            model.text.rms_norm_eps,
-        )
+        self.heads, self.head_size = model.text.num_attention_heads, model.head_size
+        self.epsilon = model.text.rms_norm_eps
         self.gains = [torch.as_tensor(gain, device=device) for gain in model.text_gains(number)]
-        self.sites = {part: smolvlm.text_site(number, part) for part in smolvlm.TEXT_PARTS}
-        self.layers = {part: Frozen(model.adapted(site, style), device, dtype) for part, site in self.sites.items()}
+        sites = {part: smolvlm.text_site(number, part) for part in smolvlm.TEXT_PARTS}
+        self.layers = {part: Frozen(model.adapted(at, style), device, dtype, at.adapter) for part, at in sites.items()}
 
     def __call__(
         self, hidden: Tensor, cosines: Tensor, sines: Tensor, mask: Tensor, past: Tensor | None, learning: Adapters
     ) -> tuple[Tensor, Tensor]:
         def linear(part: str, inputs: Tensor) -> Tensor:
-            adapter = learning.get(self.sites[part].adapter)
-            return self.layers[part](inputs) if adapter is None else self.layers[part](inputs) + adapter(inputs)
+            return self.layers[part].adapted(inputs, learning)
 
         def norm(which: int) -> Tensor:
             return F.rms_norm(hidden, hidden.shape[-1:], self.gains[which], self.epsilon)

@@ -1,6 +1,6 @@
 """SmolVLM's vision encoder (SigLIP) and the connector that turns its patches into features."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -9,16 +9,14 @@ from torch.nn import functional as F
 from raincap.model import smolvlm
 from raincap.model.merging import merge
 from raincap.model.smolvlm import Site, SmolVLMFiles
-from raincap.networks.adapters import Frozen
+from raincap.networks.adapters import Adapters, Frozen
 from raincap.networks.backbone import View
-
-Adapters = Mapping[str, Callable[[Tensor], Tensor]]
 
 
 class Vision:
     def __init__(self, model: SmolVLMFiles, device: torch.device, dtype: torch.dtype) -> None:
         self.model, self.sizes = model, model.vision
-        self.patches = _Adaptable(model, smolvlm.PATCH_SITE, device, torch.float32)
+        self.patches = _layer(model, smolvlm.PATCH_SITE, device, torch.float32)
         self.positions = torch.as_tensor(model.checkpoint[smolvlm.POSITIONS], device=device)
         self.blocks = [_Block(model, number, device, dtype) for number in range(self.sizes.num_hidden_layers)]
         self.norm = _norm(model, "post_layernorm", device)
@@ -37,7 +35,9 @@ class Vision:
         else:
             top, left = (round(share * (grid - side)) for share in view.place)
             places = smolvlm.nearest_cells(grid, grid)[top : top + side, left : left + side]
-        tokens = self.patches(patches, adapters) + self.positions[places.flatten().tolist()]  # [B, patches, width]
+        tokens = (
+            self.patches.adapted(patches, adapters) + self.positions[places.flatten().tolist()]
+        )  # [B, patches, width]
 
         blocks = self.blocks[: view.depth or None] if view else self.blocks
         unmerged = self.model.merges_after if keep < 1 else len(blocks)
@@ -51,32 +51,24 @@ class Vision:
         return self.connector(self.norm(tokens)[:, torch.as_tensor(cells)].flatten(2))
 
 
-class _Adaptable:
-    def __init__(self, model: SmolVLMFiles, site: Site, device: torch.device, dtype: torch.dtype) -> None:
-        self.name, self.frozen = site.adapter, Frozen(model.checkpoint.linear(*site.layers), device, dtype)
-
-    def __call__(self, inputs: Tensor, adapters: Adapters) -> Tensor:
-        return self.frozen(inputs) + adapters[self.name](inputs) if self.name in adapters else self.frozen(inputs)
-
-
 class _Block:
     def __init__(self, model: SmolVLMFiles, number: int, device: torch.device, dtype: torch.dtype) -> None:
         self.heads = model.vision.num_attention_heads
         self.norms = [_norm(model, f"encoder.layers.{number}.layer_norm{which}", device) for which in (1, 2)]
         self.layers = {
-            part: _Adaptable(model, smolvlm.vision_site(number, part), device, dtype) for part in smolvlm.VISION_PARTS
+            part: _layer(model, smolvlm.vision_site(number, part), device, dtype) for part in smolvlm.VISION_PARTS
         }
 
     def __call__(self, tokens: Tensor, adapters: Adapters, attention_bias: Tensor | None) -> Tensor:
         normed = self.norms[0](tokens)
         query, key, value = (
-            self.layers[part](normed, adapters).unflatten(-1, (self.heads, -1)).transpose(1, 2)
+            self.layers[part].adapted(normed, adapters).unflatten(-1, (self.heads, -1)).transpose(1, 2)
             for part in ("query", "key", "value")
         )
         attended = F.scaled_dot_product_attention(query, key, value, attention_bias)
-        tokens = tokens + self.layers["out"](attended.transpose(1, 2).flatten(2), adapters)
-        hidden = F.gelu(self.layers["mlp_up"](self.norms[1](tokens), adapters), approximate="tanh")
-        return tokens + self.layers["mlp_down"](hidden, adapters)
+        tokens = tokens + self.layers["out"].adapted(attended.transpose(1, 2).flatten(2), adapters)
+        hidden = F.gelu(self.layers["mlp_up"].adapted(self.norms[1](tokens), adapters), approximate="tanh")
+        return tokens + self.layers["mlp_down"].adapted(hidden, adapters)
 
 
 def _run_merged(blocks: list[_Block], patches: Tensor, adapters: Adapters, keep: float) -> Tensor:
@@ -87,6 +79,10 @@ def _run_merged(blocks: list[_Block], patches: Tensor, adapters: Adapters, keep:
     for block in blocks:
         tokens = block(tokens, adapters, bias)
     return patches + (tokens[0] - merged)[group]
+
+
+def _layer(model: SmolVLMFiles, site: Site, device: torch.device, dtype: torch.dtype) -> Frozen:
+    return Frozen(model.checkpoint.linear(*site.layers), device, dtype, site.adapter)
 
 
 def _norm(model: SmolVLMFiles, name: str, device: torch.device) -> Callable[[Tensor], Tensor]:

@@ -14,10 +14,10 @@ from raincap.model.folder import ModelFolder
 from raincap.model.sentences import Sentence
 from raincap.model.settings import SmolVLMSettings
 from raincap.model.smolvlm import Site, SmolVLMFiles
-from raincap.networks.adapters import LowRank, quickest_type
+from raincap.networks.adapters import Adapters, LowRank, quickest_type
 from raincap.networks.backbone import Backbone, View
 from raincap.networks.llama import Llama
-from raincap.networks.siglip import Adapters, Vision
+from raincap.networks.siglip import Vision
 from raincap.networks.stored_weights import arrays_of, fingerprint, load_stage
 from raincap.system import hub
 

@@ -1,5 +1,8 @@
 """From photos to tensors [1, 3, H, W] in 0..1."""
 
+from collections.abc import Mapping
+
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -11,6 +14,11 @@ from raincap.model import pixels
 
 def to_tensor(photo: Image.Image) -> Tensor:
     return torch.from_numpy(to_float(photo)).permute(2, 0, 1)[None]
+
+
+def to_tensors(arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
+    """[C, H, W] of each [H, W, C]."""
+    return {name: torch.from_numpy(array).permute(2, 0, 1) for name, array in arrays.items()}
 
 
 def to_square(photo: Image.Image, side: int) -> Tensor:

@@ -9,7 +9,7 @@ from raincap.datasets.pairs import pair_of
 from raincap.media.images import load_image, to_float
 from raincap.networks.backbone import MatchedEncoder
 from raincap.networks.smolvlm_backbone import Prediction, SmolVLM
-from raincap.networks.tensors import enlarge, to_square
+from raincap.networks.tensors import enlarge, to_square, to_tensors
 from raincap.research.training.losses import agreement_loss, direction_loss, feature_loss, restoration_losses
 from raincap.research.training.mixture import Mixture, Sample
 from raincap.research.training.recipe import JointSchedule
@@ -77,7 +77,8 @@ class JointStage(Stage):
     ) -> Losses:
         schedule, encoder = self.schedule, self.trained.get_submodule("match")
         size = int(rng.choice(schedule.sizes))
-        truth = {name: images.to(device) for name, images in _rain_on(photo, size, weather, rng).items()}
+        pair = pair_of(to_float(photo.resize((size, size), Image.Resampling.BICUBIC)), weather, rng)
+        truth = {name: image[None].to(device) for name, image in to_tensors(pair).items()}
         # An enlarged photo has no fine detail, and would teach the restorer to blur.
         with torch.set_grad_enabled(torch.is_grad_enabled() and schedule.restorer_rate > 0 and size <= min(photo.size)):
             estimate = encoder.get_submodule("restorer")(truth["rainy"])  # Eq. 9
@@ -100,10 +101,3 @@ class JointStage(Stage):
         total = total + words["loss"] + learns_clear * clear["loss"]
         others = {"clear_captions": clear["captions"], "features": feature_loss(source, target), "loss": total}
         return losses | words | terms | others
-
-
-def _rain_on(photo: Image.Image, size: int, weather: Preset, rng: np.random.Generator) -> Batch:
-    clean = to_float(photo.resize((size, size), Image.Resampling.BICUBIC))
-    return {
-        name: torch.from_numpy(array).permute(2, 0, 1)[None] for name, array in pair_of(clean, weather, rng).items()
-    }

@@ -9,7 +9,7 @@ from raincap.datasets.pairs import Pairs
 from raincap.errors import TrainingError
 from raincap.networks.backbone import Backbone, MatchedEncoder, View
 from raincap.networks.restorer import Restorer, Window
-from raincap.networks.tensors import enlarge
+from raincap.networks.tensors import enlarge, to_tensors
 from raincap.research.training.losses import direction_loss, feature_loss, restoration_losses, squared_loss
 from raincap.research.training.recipe import MatchSchedule, PairSchedule, RestorerSchedule
 from raincap.research.training.stage import Batch, Losses, Progress, Stage, validation_batch
@@ -25,8 +25,7 @@ class PairStage(Stage):
         self.pairs = pairs
 
     def example(self, index: int, validation: bool, rng: np.random.Generator) -> Batch:
-        arrays = self.pairs.example(self.place(index, validation), self.schedule.size, rng)
-        return {name: torch.from_numpy(array).permute(2, 0, 1) for name, array in arrays.items()}
+        return to_tensors(self.pairs.example(self.place(index, validation), self.schedule.size, rng))
 
     def window(self, progress: Progress, magnify: int = 1) -> Window:
         """The step's random window. Often it stops at an edge of the photo, so that edges get their share."""
