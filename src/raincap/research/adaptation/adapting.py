@@ -13,7 +13,7 @@ import torch
 from raincap.datasets.pairs import Pairs, RainedOn
 from raincap.engines.methods import Method
 from raincap.engines.torch import TorchEngine
-from raincap.errors import DataError, ModelError, UsageError
+from raincap.errors import DataError, ModelError, UsageError, one_line
 from raincap.model.folder import MANIFEST, PACKAGED, Manifest, ModelFolder, StageRecord
 from raincap.networks.adapters import LowRank
 from raincap.networks.backbone import Backbone, MatchedEncoder, load_backbone
@@ -21,7 +21,7 @@ from raincap.networks.identify import identify
 from raincap.networks.restorer import build_restorer
 from raincap.networks.stored_weights import arrays_of, fingerprint, load_stage
 from raincap.research.adaptation.before_after import Report
-from raincap.research.adaptation.measuring import Bench, HeldOut, printable
+from raincap.research.adaptation.measuring import Bench, HeldOut
 from raincap.research.adaptation.real_weather import RealWeather, WithRealWeather
 from raincap.research.training.checkpoint import digest
 from raincap.research.training.driver import Driver, RunOptions
@@ -107,13 +107,13 @@ def adapt(model: ModelFolder, task: Task, options: RunOptions, say: Callable[[st
 
     rainy_photos = len(pairs.weather.photos) if isinstance(pairs, WithRealWeather) else 0
     if measures.saved == "trained":
-        notes = {"start_from": printable(task.model), "rainy_photos": rainy_photos, "strength": measures.strength}
+        notes = {"start_from": one_line(task.model), "rainy_photos": rainy_photos, "strength": measures.strength}
         record = driver.record(stage.schedule, {"features": measures.distance["after"]}, **notes)
         start = with_match(start, trained, record, measures.strength)
     copy_model(start, task.output)
     report = Report(
         **dict(measures),
-        model=printable(task.model),
+        model=one_line(task.model),
         input_size=backbone.input_size,
         steps=state.step,
         training_photos=stage.count(False),

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from raincap.engines.methods import Method, Prepared
+from raincap.errors import one_line
 from raincap.media.images import from_float, load_image, to_float
 from raincap.networks.backbone import Backbone
 from raincap.research.adaptation.before_after import ARMS, Measures, Photo, RainyPhoto
@@ -71,10 +72,10 @@ class Bench:
     def seconds_a_photo(self) -> float:
         """What `measure` will take for each photo, from a trial of its parts."""
         making, case = _timed(lambda: self.held_out.case(0))
-        plain, features = _warmed(lambda: self.plain.features(case.rainy))
-        decoding, _ = _warmed(lambda: self._captions([features]))
+        plain, features = _timed(lambda: self.plain.features(case.rainy), runs=2)
+        decoding, _ = _timed(lambda: self._captions([features]), runs=2)
         restoring, prepared = _timed(lambda: self.before.prepare(case.rainy))
-        matched, _ = _warmed(lambda: self.before.encode([prepared]))
+        matched, _ = _timed(lambda: self.before.encode([prepared]), runs=2)
         seconds = making + 2 * plain + 4 * restoring + (1 + len(self.strengths)) * matched + 4 * decoding
         if self.held_out.real:
             seconds += restoring / 2 + (plain + 2 * (restoring + matched) + 3 * decoding) / _CASES_TO_A_RAINY_PHOTO
@@ -116,7 +117,7 @@ class Bench:
             },
             photos=[
                 Photo(
-                    path=printable(case.path),
+                    path=one_line(case.path),
                     weather=case.weather,
                     distances={arm: apart[arm][number] for arm in ARMS},
                     captions={arm: texts[number] for arm, texts in captions.items()},
@@ -133,7 +134,7 @@ class Bench:
         photo = load_image(path, at_least=self.backbone.input_size)
         features = [self.plain.features(photo), self.before.features(photo)]
         features.append(self._after(self.after.prepare(photo), strength) if better else features[1])
-        return RainyPhoto(path=printable(path), captions=dict(zip(ARMS, self._captions(features), strict=True)))
+        return RainyPhoto(path=one_line(path), captions=dict(zip(ARMS, self._captions(features), strict=True)))
 
     def _after(self, prepared: Prepared, strength: float | None) -> np.ndarray:
         settings = self.backbone.settings
@@ -149,18 +150,8 @@ class Bench:
         return [said.text for batch in batches for said in self.plain.engine.caption(batch)]
 
 
-def printable(path: Path | str) -> str:
-    """A file's name need not be valid Unicode, and JSON must be."""
-    return str(path).encode(errors="backslashreplace").decode()
-
-
-def _timed(work: Callable[[], Result]) -> tuple[float, Result]:
-    began = time.monotonic()
-    result = work()
+def _timed(work: Callable[[], Result], runs: int = 1) -> tuple[float, Result]:
+    """The last run is the one that counts, as a backbone may read its networks on first use."""
+    for _ in range(runs):
+        began, result = time.monotonic(), work()
     return time.monotonic() - began, result
-
-
-def _warmed(work: Callable[[], Result]) -> tuple[float, Result]:
-    """A backbone may read its networks on first use, so the second run is the one that counts."""
-    work()
-    return _timed(work)

@@ -1,7 +1,7 @@
 """Features and sentences filed under what they were computed from, so that none is computed twice."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar, cast
@@ -34,15 +34,11 @@ class Cache:
     def encode(self, method: Method, prepared: Prepared) -> str:
         """Make sure of a photo's features, and return their key."""
         key = method.key(prepared)
-        if key in self._features:
-            return key
-        file = self.folder / f"{key}.safetensors" if self.folder else None
-        if file and (stored := _read_features(file)) is not None:
-            self._features[key] = stored
-        else:
-            self._features[key] = method.encode([prepared])
-            if file:
-                write_atomically(file, safetensors.numpy.save({"features": np.ascontiguousarray(self._features[key])}))
+        if key not in self._features:
+            if not (stored := self._read(name := f"{key}.safetensors", safetensors.numpy.load)):
+                stored = {"features": np.ascontiguousarray(method.encode([prepared]))}
+                self._write(name, safetensors.numpy.save, stored)
+            self._features[key] = stored["features"]
         return key
 
     def features(self, keys: Sequence[str]) -> np.ndarray:
@@ -51,25 +47,22 @@ class Cache:
     def sentences(self, photos: Sequence[tuple[str, Facts]]) -> list[Sentence]:
         """For each key of features, the decoder's sentence as it is held to those facts."""
         names = [f"{key}.{_digest((self._decoder, facts))}.json" for key, facts in photos]
-        found = {name: _read(self.folder / name, _SENTENCE) if self.folder else None for name in names}
+        found = {name: self._read(name, _SENTENCE.validate_json) for name in names}
         if missing := {name: photo for name, photo in zip(names, photos, strict=True) if not found[name]}:
             keys, facts = zip(*missing.values(), strict=True)
             for name, sentence in zip(missing, self.engine.caption(self.features(keys), facts), strict=True):
                 found[name] = sentence
-                if self.folder:
-                    write_atomically(self.folder / name, _SENTENCE.dump_json(sentence))
+                self._write(name, _SENTENCE.dump_json, sentence)
         return [cast(Sentence, found[name]) for name in names]
 
     def chances(self, key: str, questions: Sequence[str]) -> dict[str, float]:
         """The decoder's chance of yes to each question about one photo."""
         if not questions:
             return {}
-        file = self.folder / f"{key}.{_digest((self._decoder, questions))}.answers.json" if self.folder else None
-        if file and (stored := _read(file, _CHANCES)):
-            return stored
-        chances = dict(zip(questions, self.engine.decoder.chances(self._features[key][0], questions), strict=True))
-        if file:
-            write_atomically(file, _CHANCES.dump_json(chances))
+        name = f"{key}.{_digest((self._decoder, questions))}.answers.json"
+        if not (chances := self._read(name, _CHANCES.validate_json)):
+            chances = dict(zip(questions, self.engine.decoder.chances(self._features[key][0], questions), strict=True))
+            self._write(name, _CHANCES.dump_json, chances)
         return chances
 
     @cached_property
@@ -79,21 +72,17 @@ class Cache:
     def end_batch(self) -> None:
         self._features.clear()
 
+    def _read(self, name: str, parse: Callable[[bytes], _Stored]) -> _Stored | None:
+        """None for a file that is absent or damaged, which is then made again."""
+        try:
+            return parse((self.folder / name).read_bytes()) if self.folder else None
+        except (FileNotFoundError, SafetensorError, ValidationError):
+            return None
+
+    def _write(self, name: str, dump: Callable[[_Stored], bytes], value: _Stored) -> None:
+        if self.folder:
+            write_atomically(self.folder / name, dump(value))
+
 
 def _digest(identity: object) -> str:
     return hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
-
-
-def _read_features(file: Path) -> np.ndarray | None:
-    """None for a file that is absent or damaged, which is then made again."""
-    try:
-        return safetensors.numpy.load(file.read_bytes()).get("features")
-    except (FileNotFoundError, SafetensorError):
-        return None
-
-
-def _read(file: Path, kind: TypeAdapter[_Stored]) -> _Stored | None:
-    try:
-        return kind.validate_json(file.read_bytes())
-    except (FileNotFoundError, ValidationError):
-        return None

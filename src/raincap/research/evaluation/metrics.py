@@ -1,7 +1,7 @@
 """Caption scores in the COCO scorer's keys and scale, with intervals and a signature."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -31,11 +31,8 @@ class Scores:
         """The scores of some of the images. CIDEr keeps the whole set's document frequencies."""
         counts = self.bleu_statistics[places]
         per_image = {key: column[places] for key, column in self.per_image.items()}
-        means = {key: column for key, column in per_image.items() if self.values[key] is not None}
-        values: dict[str, float | None] = dict.fromkeys(self.values)
-        values.update(zip(BLEU_KEYS, bleu(counts.sum(axis=0)).tolist(), strict=True))
-        values.update({key: float(column.mean()) for key, column in means.items()})
-        intervals = _intervals(counts, means)
+        values, intervals = _summary(counts, per_image, self.notes)
+        values = dict.fromkeys(self.values) | values
         return replace(self, values=values, per_image=per_image, intervals=intervals, bleu_statistics=counts)
 
 
@@ -61,12 +58,9 @@ class Scorer:
         tokens = [tokenize(caption) for caption in candidates]
         counts, cider = self._ngrams.compare(tokens)
         per_image = {"ROUGE_L": np.array(list(map(rouge_l, tokens, self._references))), "CIDEr": cider}
-        values: dict[str, float | None] = dict(zip(BLEU_KEYS, bleu(counts.sum(axis=0)).tolist(), strict=True))
-        values["METEOR"] = None
-        values.update({key: float(column.mean()) for key, column in per_image.items()})
+        values: dict[str, float | None] = dict.fromkeys([*BLEU_KEYS, "METEOR", *per_image])
         notes, variants = {}, {}
         if images < CIDER_MIN_IMAGES:
-            values["CIDEr"] = None
             notes["CIDEr"] = (
                 f"CIDEr weighs words by their rarity among the references, which is meaningless "
                 f"with fewer than {CIDER_MIN_IMAGES} images (this set has {images})."
@@ -92,8 +86,8 @@ class Scorer:
                 f"bootstrap:{statistics.RESAMPLES}|seed:{statistics.SEED}",
             ]
         )
-        means = {key: column for key, column in per_image.items() if values[key] is not None}
-        return Scores(values, per_image, _intervals(counts, means), notes, variants, signature, counts)
+        found, intervals = _summary(counts, per_image, notes)
+        return Scores(values | found, per_image, intervals, notes, variants, signature, counts)
 
 
 def compare(a: Scores, b: Scores) -> dict[str, float]:
@@ -102,24 +96,26 @@ def compare(a: Scores, b: Scores) -> dict[str, float]:
     if len(b.bleu_statistics) != images:
         raise UsageError("A paired test needs both systems scored on the same images.")
     keys = [key for key in a.per_image if a.values[key] is not None and b.values.get(key) is not None]
-    first, second = (_table(side.bleu_statistics, [side.per_image[key] for key in keys]) for side in (a, b))
+    first, second = (np.column_stack([side.bleu_statistics, *map(side.per_image.__getitem__, keys)]) for side in (a, b))
     p_values = statistics.permutation_test(first, second, lambda means: _figures(means, images))
     return dict(zip([*BLEU_KEYS, *keys], p_values.tolist(), strict=True))
 
 
-def _intervals(counts: np.ndarray, means: dict[str, np.ndarray]) -> dict[str, tuple[float, float]]:
+def _summary(
+    counts: np.ndarray, per_image: dict[str, np.ndarray], unfit: Container[str]
+) -> tuple[dict[str, float | None], dict[str, tuple[float, float]]]:
+    """The value and the interval of BLEU, and of each metric that is a mean over images and not `unfit`."""
+    means = {key: column for key, column in per_image.items() if key not in unfit}
+    figures = [*bleu(counts.sum(axis=0)).tolist(), *(float(column.mean()) for column in means.values())]
+    values = dict(zip([*BLEU_KEYS, *means], figures, strict=True))
     if len(counts) < 2:  # Every resample of one image is that image.
-        return {}
-    samples = _figures(statistics.resampled_means(_table(counts, list(means.values()))), len(counts))
-    return dict(zip([*BLEU_KEYS, *means], map(statistics.percentile_interval, samples.T), strict=True))
-
-
-def _table(counts: np.ndarray, columns: list[np.ndarray]) -> np.ndarray:
-    return np.column_stack([counts, *columns])
+        return values, {}
+    samples = _figures(statistics.resampled_means(np.column_stack([counts, *means.values()])), len(counts))
+    return values, dict(zip(values, map(statistics.percentile_interval, samples.T), strict=True))
 
 
 def _figures(means: np.ndarray, images: int) -> np.ndarray:
-    """BLEU-1 to 4 and then the other metrics, from the column means of a `_table`."""
+    """BLEU-1 to 4 and then the other metrics, from the column means of the BLEU statistics and those metrics."""
     totals = np.rint(means[..., :BLEU_COLUMNS] * images)
     return np.concatenate([bleu(totals), means[..., BLEU_COLUMNS:]], axis=-1)
 

@@ -53,13 +53,13 @@ class _Details(BaseModel):
     tags: dict[str, _Chance] = {}
 
 
-def read_predictions(path: Path) -> list[Prediction]:
-    """Read JSON Lines, CSV or a COCO results list."""
+def match_predictions(path: Path, references: Sequence[CaptionedImage]) -> Matching:
+    """Pair JSON Lines, CSV or a COCO results list with its references. Two results for one image are a `DataError`."""
     text = records.read_text(path)
     rows = records.json_rows(path, text) if records.is_json(path, text) else records.table_rows(path, text)
     if not rows:
         raise DataError(f"{path} holds no results.")
-    return [_prediction(where, row) for where, row in rows]
+    return match(path, [_prediction(where, row) for where, row in rows], references)
 
 
 def _prediction(where: str, row: records.Row) -> Prediction:
@@ -79,14 +79,12 @@ def _prediction(where: str, row: records.Row) -> Prediction:
     return Prediction(names, row[fields[0]] or "", row)
 
 
-def match_predictions(path: Path, references: Sequence[CaptionedImage]) -> Matching:
-    """Pair a results file with its references. Two results for one image are a `DataError`."""
-    return match(path, read_predictions(path), references)
-
-
 def results_in(matching: Matching, method: str) -> dict[str, Caption]:
     """Each matched caption, with whatever else its row says of the photo."""
-    rows = [(id, _with_tags(row)) for id, row in matching.rows.items()]
+    rows = [  # A CSV file has a column for each tag.
+        (id, {"tags": {tag: row[tag] for tag in TAGS if row.get(tag) not in (None, "")}} | row)
+        for id, row in matching.rows.items()
+    ]
     details = records.read_fitting(_Details, rows, f"{method}'s")
     captions = matching.captions.items()
     return {id: Caption(text, method, **dict(more)) for (id, text), more in zip(captions, details, strict=True)}
@@ -95,11 +93,6 @@ def results_in(matching: Matching, method: str) -> dict[str, Caption]:
 def scored_text(result: Caption, *, scenes: bool) -> str:
     """The decoder's own sentence, which has no word of the weather; or else the caption as a user reads it."""
     return (result.guess or result.scene) if scenes else result.text
-
-
-def _with_tags(row: records.Row) -> records.Row:
-    """A CSV file has a column for each tag."""
-    return {"tags": {tag: row[tag] for tag in TAGS if row.get(tag) not in (None, "")}} | row
 
 
 def match(path: Path, predictions: Sequence[Prediction], references: Sequence[CaptionedImage]) -> Matching:
