@@ -203,3 +203,31 @@ def test_a_paused_run_refuses_a_changed_backbone_until_it_is_restarted(project, 
     assert "differs in: what it builds on" in capsys.readouterr().err
     assert run_in_process(*command, "--restart") == 0
     assert raincap.load(project / "models/mine").caption(draw_scene(0)[0], method="source").method == "source"
+
+
+def test_training_saves_the_commit_of_main_and_keeps_to_it_when_main_moves(
+    cache, tiny_smolvlm, tiny_recipe, scenes, tmp_path, monkeypatch
+):
+    def main_is(commit):
+        (cache / "refs").mkdir(parents=True, exist_ok=True)
+        (cache / "refs/main").write_text(commit)
+        return shutil.copytree(tiny_smolvlm, cache / "snapshots" / commit)
+
+    def train(stage, output, *more):
+        options = ["--images", scenes / "images", "--output", tmp_path / output, "--steps", 2, *more]
+        assert run_in_process("train", stage, tiny_recipe, "--set", "backbone.name=owner/model", *options) == 0
+        return json.loads((tmp_path / output / "raincap.json").read_text())["backbone"]["revision"]
+
+    monkeypatch.setattr(hub, "_download", lambda *_, **__: pytest.fail("all is in the cache"))
+    main_is(PINNED)
+    assert train("source", "model", "--minutes", 0) == PINNED
+    with monkeypatch.context() as as_released:
+        as_released.setattr(hub, "commit_of_main", lambda *_, **__: "main")
+        assert train("source", "unpinned", "--minutes", 0) == "main"
+    assert train("source", "unpinned") == "main"
+
+    change(main_is(LATEST))
+    assert [train(stage, "model") for stage in ("source", "restorer", "match")] == [PINNED] * 3
+    start = ["--set", f"start_from='{tmp_path / 'model'}'", "--set", "train={source = {batch = 1, size = 64}}"]
+    assert train("source", "next", *start) == PINNED
+    assert train("source", "fresh") == LATEST

@@ -73,6 +73,11 @@ def fetch(
     return folder
 
 
+def commit_of_main(name: str, *, tokenizer: bool) -> str:
+    """The commit that "main" stands for on this machine. A folder has none, and stays "main"."""
+    return "main" if Path(name).is_dir() else fetch(name, tokenizer=tokenizer).name
+
+
 def _cached(name: str, revision: str, *, any_revision: bool) -> list[Path]:
     """Read from the cache's layout, as asking the hub's library would add a second to each start."""
     branch, snapshots = _cache_folder(name) / "refs" / revision, _cache_folder(name) / "snapshots"

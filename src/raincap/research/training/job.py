@@ -11,10 +11,11 @@ from raincap.errors import TrainingError
 from raincap.model.folder import MANIFEST, Manifest, ModelFolder, StageName, StageRecord
 from raincap.model.settings import ModelSettings
 from raincap.networks.stored_weights import arrays_of
-from raincap.research.training.checkpoint import checkpoint_file, digest
+from raincap.research.training.checkpoint import checkpoint_file, digest, read_state
 from raincap.research.training.driver import Driver, RunOptions
 from raincap.research.training.recipe import FROM_PAIRS, Recipe
 from raincap.research.training.stage import Stage
+from raincap.system import hub
 
 # The settings that each stage's weights depend on.
 _SHAPED_BY: dict[StageName, tuple[str, ...]] = {
@@ -56,6 +57,7 @@ class Job(Driver):
         if origin and ModelFolder.find(origin).path.resolve() == output.resolve():
             raise TrainingError(f"{output} is the model to start from, which must stay as it is. Use another --output.")
         super().__init__(output, recipe.seed, recipe.weather, options)
+        self.recipe = recipe = self._pinned(recipe)
         self.dtype = getattr(torch, recipe.store_as)
         joint = recipe.train.joint
         # The joint stage takes from a start of its own, and refits as it does so.
@@ -110,6 +112,24 @@ class Job(Driver):
             copy_stages(start, [stage for stage in stages if start.has(stage) and not folder.has(stage)], folder)
 
         self.once(write)
+
+    def _pinned(self, recipe: Recipe) -> Recipe:
+        """The branch "main" moves. It gives way to the revision that the work so far rests on, or else to its commit."""
+        earlier, checkpoint = [], checkpoint_file(self.output, self.name)
+        if checkpoint.exists() and not self.options.restart:
+            earlier.append(read_state(checkpoint).identity)
+        if model := self.output if (self.output / MANIFEST).exists() else recipe.start_from:
+            manifest = ModelFolder.find(model).manifest
+            kept = [stage for stage in manifest.stages if not (self.options.restart and stage == self.name)]
+            earlier.append({part: manifest.shape(part) for stage in kept for part in _SHAPED_BY[stage]})
+        for part in ("backbone", "reader", "detector"):
+            settings = getattr(recipe, part)
+            used = [each[part]["revision"] for each in earlier if each.get(part, {}).get("name") == settings.name]
+            if settings.revision == "main" and (used or part in _SHAPED_BY[self.written[0]]):
+                tokenizer = getattr(settings, "kind", None) == "transformers"
+                revision = used[0] if used else hub.commit_of_main(settings.name, tokenizer=tokenizer)
+                recipe = recipe.model_copy(update={part: settings.model_copy(update={"revision": revision})})
+        return recipe
 
     def _open(self, **fields: Any) -> ModelFolder:
         """The folder with the recipe's settings. It is read anew, as another stage may have finished meanwhile."""
