@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, TypeAlias, get_args
 
 import typer
 
@@ -26,7 +26,7 @@ from raincap.outputs.formats import FORMATS, OutputFormat, choose_format, format
 from raincap.outputs.rows import Options, SidecarName
 from raincap.system.storage import is_stream
 
-Format = Literal[*(each.name for each in FORMATS)]  # type: ignore[valid-type]
+Format: TypeAlias = Literal[*(each.name for each in FORMATS)]  # type: ignore[valid-type]
 
 _words, _output, _video, _speed = (
     partial(typer.Option, rich_help_panel=panel) for panel in ("What to say", "Output", "Video", "Speed")

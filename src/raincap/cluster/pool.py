@@ -71,7 +71,7 @@ class _Worker:
     def __call__(self, row: dict[str, str]) -> dict[str, str]:
         try:
             self.work = self.work or self.prepare()  # Not sooner: Ray buries a constructor's error in its own.
-            reply = {"results": self.work(json.loads(row["item"]))}
+            reply: dict[str, object] = {"results": self.work(json.loads(row["item"]))}
         except (RaincapError, OSError) as error:
             reply = {"error": str(error), "usage": isinstance(error, UsageError)}
         return {"item": json.dumps(reply)}

@@ -35,9 +35,7 @@ class Vision:
         else:
             top, left = (round(share * (grid - side)) for share in view.place)
             places = smolvlm.nearest_cells(grid, grid)[top : top + side, left : left + side]
-        tokens = (
-            self.patches.adapted(patches, adapters) + self.positions[places.flatten().tolist()]
-        )  # [B, patches, width]
+        tokens = self.patches.adapted(patches, adapters) + self.positions[places.flatten().tolist()]  # [B, L, D]
 
         blocks = self.blocks[: view.depth or None] if view else self.blocks
         unmerged = self.model.merges_after if keep < 1 else len(blocks)

@@ -114,7 +114,7 @@ class Job(Driver):
         self.once(write)
 
     def _pinned(self, recipe: Recipe) -> Recipe:
-        """The branch "main" moves. It gives way to the revision that the work so far rests on, or else to its commit."""
+        """The branch "main" moves. It becomes the revision that earlier work rests on, or else its commit."""
         earlier, checkpoint = [], checkpoint_file(self.output, self.name)
         if checkpoint.exists() and not self.options.restart:
             earlier.append(read_state(checkpoint).identity)
