@@ -178,6 +178,8 @@ def test_labelled_references_give_the_facts(score, format):
         "Invents night": (0, 10),
         "The weather field is right": (9 / 12, 12),
         "Tag night: balanced accuracy": (pytest.approx((1 / 2 + 9 / 10) / 2), 12),
+        "Tag night: found": (1 / 2, 2),
+        "Tag night: claimed falsely": (1 / 10, 10),
     }
     assert "| The weather field is right | 12 | 75% [" in score(references="labelled.jsonl", format="markdown")[1]
 

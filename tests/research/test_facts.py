@@ -56,13 +56,15 @@ def test_each_fact_is_a_share_of_the_photos_that_can_show_it():
         "The weather field is right": (2 / 6, 6),
         "It is rain, fog or dust in fair weather": (1 / 3, 3),
         "Tag vehicle: balanced accuracy": ((1 / 2 + 1 / 1) / 2, 3),
+        "Tag vehicle: found": (1 / 2, 2),
+        "Tag vehicle: claimed falsely": (0, 1),
     }
 
 
 def test_answers_are_counted_apart_for_yes_and_for_no():
     labels = [Labels(questions=(YES, NO, YES)), Labels(), Labels(questions=(NO, YES))]
     assert shares(all_facts(labels, [said("A bus.")] * 3, [[0.5, 0.5, 0.2], [], [0.1, 0.9]])) == {
-        "Right when the answer is yes": (2 / 3, 3),
+        "Right when the answer is yes": (1 / 3, 3),  # 0.5 is "I can't tell", which is right for neither.
         "Right when the answer is no": (1 / 2, 2),
     }
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 import raincap
 from raincap.errors import ImageError
 from raincap.model import MANIFEST, PACKAGED
-from raincap.model.request import Request
 from raincap.model.result import Caption
 
 if TYPE_CHECKING:  # `--help` need not load an engine.
@@ -28,6 +27,8 @@ class CaptionJob:
     engine: str = "auto"
 
     def __post_init__(self) -> None:
+        from raincap.model.request import Request  # It needs NumPy, which `--help` need not wait for.
+
         Request(self.prompt, self.detail)  # Refuses a bad prompt before the model loads.
 
     @property
