@@ -75,7 +75,7 @@ class Camera:
     @property
     def due(self) -> float:
         """When it needs another look, even if nothing has stirred."""
-        if self._tracker.visitors:
+        if any(each.visit or each.zones for each in self._tracker.tracks):
             return -math.inf
         return min(self._weather.read_at + WEATHER_EVERY, self._rule_due, self._visit_rules.due)
 

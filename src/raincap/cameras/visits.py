@@ -21,6 +21,8 @@ from PIL import Image
 
 from raincap.cameras.config import CameraSettings
 from raincap.cameras.feeds import Look
+from raincap.cameras.sources import kind_of
+from raincap.cameras.sources.folders import Folder
 from raincap.captioner import Captioner
 from raincap.facts import OBJECTS, THINGS, Object
 from raincap.model.detector import overlaps
@@ -36,6 +38,8 @@ _ALIKE = 0.85  # correlation
 _SAME_PLACE = 0.7  # overlap
 _SPEEDS = {"person": 1.0, "animal": 2.0, "vehicle": 3.0}  # its own sizes a second, by which a track may stray
 _TURNING, _UNSEEN = 0.5, 0.2  # the costs to a track, in its own sizes, of stopping short and of a second unseen
+_SURE = 0.85  # A thing with a lower score must be found twice, where there is a second look to be had.
+_NEAR = 0.03  # of the frame. A visit goes on this far outside its zone, for someone who loiters at the edge.
 _INSIDE = 0.4  # of a box
 _MARGIN, _LEAST_REGION = 0.1, 0.45  # of the frame's height
 _LEAST_SIDE, _FULL_SIDE = 320, 544  # pixels at the detector
@@ -64,6 +68,7 @@ class Track:
     rest: tuple[float, Box] = (0.0, WHOLE)  # since when it has stayed where
     zones: list[str] = field(default_factory=list)  # that it is in now
     inside: float = 0.0  # when it last was in one
+    sure: bool = True
     visit: Visit | None = None
     told: set[str] = field(default_factory=set)  # the rules that have had its visit
 
@@ -88,7 +93,7 @@ class Track:
             self.velocity = (_feet(thing) - _feet(self.thing)) / (now - self.seen)
         if not self.grey or overlaps(np.array([thing["box"]]), np.array([self.rest[1]])).item() < _SAME_PLACE:
             self.rest = now, thing["box"]
-        self.thing, self.seen, self.grey = thing, now, grey
+        self.thing, self.seen, self.grey, self.sure = thing, now, grey, True
 
 
 class Tracker:
@@ -122,16 +127,18 @@ class Tracker:
         while len(self._past) > 1 and abs(now - self._past[1][0]) >= _A_WHILE:
             self._past.popleft()
         for track in self.tracks:
-            if track.grey and _likeness(grey, track.grey, track.thing["box"]) >= _ALIKE:
+            if track.sure and track.grey and _likeness(grey, track.grey, track.thing["box"]) >= _ALIKE:
                 track.seen, track.velocity = now, 0.0
         changed = self.lose(now, settings)
-        moved = [track.thing["box"] for track in self.visitors if track.seen != now]
+        moved = [track.thing["box"] for track in self.tracks if (track.visit or track.zones) and track.seen != now]
         boxes = [*_stirred_box(look), *moved] if self._past else [WHOLE]
-        region, found = _search(photo, boxes, partial(captioner.find, method=settings.method))
-        for thing in self._continued(self._not_fixtures(found, region, grey, look), now, grey):
+        found = _search(photo, boxes, partial(captioner.find, method=settings.method))
+        only_look = settings.every >= GONE or (look.sample.start is None and kind_of(settings.source) is Folder)
+        for thing in self._continued(self._not_fixtures(found, grey, look), now, grey):
             if look.sample.upload or not self._past or _stirs(look, thing["box"]):
                 self.tracks.append(track := Track(thing, now))
                 track.move(thing, now, grey)
+                track.sure = only_look or thing["score"] >= _SURE
         self._past.append((now, grey))
         self._known = True
         changed += [track for track in self.tracks if track.seen == now and _enters(track, settings)]
@@ -152,7 +159,7 @@ class Tracker:
             track.visit = track.visit and replace(track.visit, ended=_stamp(track.inside))
         return ended
 
-    def _not_fixtures(self, found: list[Object], region: Box, grey: Image.Image, look: Look) -> list[Object]:
+    def _not_fixtures(self, found: list[Object], grey: Image.Image, look: Look) -> list[Object]:
         """It also notes the fixtures that are new to us, and forgets those that have gone."""
         before = self._past[0][1] if self._past else None
         new = [thing for thing in found if _overlap(thing, self.fixtures) < _SAME_PLACE]
@@ -160,9 +167,7 @@ class Tracker:
             self.fixtures = [
                 each
                 for each in self.fixtures
-                if _overlap(each, found) >= _SAME_PLACE
-                or _around([each["box"], region]) != tuple(region)
-                or _likeness(grey, last, each["box"]) >= 0.5
+                if _overlap(each, found) >= _SAME_PLACE or _likeness(grey, last, each["box"]) >= 0.5
             ]
 
         def was_there(thing: Object) -> bool:
@@ -199,18 +204,19 @@ def _enters(track: Track, settings: CameraSettings) -> bool:
     thing, feet = track.thing, _feet(track.thing)
     zones = [] if any(zone.holds(*feet) for zone in settings.ignore) else settings.zones or [Zone.of(WHOLE)]
     track.zones = [zone.name for zone in zones if zone.holds(*feet)]
-    track.inside = track.seen if track.zones else track.inside
-    if track.visit or not track.zones:
+    around = feet[:, None] + _NEAR * np.array([[0, -1, 1, 0, 0], [0, 0, 0, -1, 1]])
+    track.inside = track.seen if any(zone.holds(*around).any() for zone in zones) else track.inside
+    if track.visit or not (track.zones and track.sure):
         return False
     zone = next(filter(None, track.zones), None)
     track.visit = Visit(secrets.token_hex(6), track.kind, thing["name"], zone, thing["box"], _stamp(track.seen))
     return True
 
 
-def _search(photo: Image.Image, boxes: Sequence[Box], find: Callable[..., list[Object]]) -> tuple[Box, list[Object]]:
-    """The region around the boxes, and the things that are whole in it. It grows once, for one that it cuts."""
+def _search(photo: Image.Image, boxes: Sequence[Box], find: Callable[..., list[Object]]) -> list[Object]:
+    """The things that are whole in a region around the boxes. It grows once, for one that it cuts."""
     if not boxes:
-        return (0, 0, 0, 0), []
+        return []
     wanted, shape = _around(boxes), np.array([photo.height / photo.width, 1])
     for _ in range(2):
         size = np.maximum(np.subtract(wanted[2:], wanted[:2]) + 2 * _MARGIN * shape, _LEAST_REGION * shape).clip(max=1)
@@ -231,7 +237,7 @@ def _search(photo: Image.Image, boxes: Sequence[Box], find: Callable[..., list[O
         if not stirred:
             break
         wanted = _around([region, *stirred])
-    return region, [each for at, each in enumerate(whole) if not any(_is_part(each, surer) for surer in whole[:at])]
+    return [each for at, each in enumerate(whole) if not any(_is_part(each, surer) for surer in whole[:at])]
 
 
 def _stirred_box(look: Look) -> list[Box]:
