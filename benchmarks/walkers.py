@@ -37,7 +37,7 @@ SIZE, RATE = (640, 480), 10
 EMPTY = range(79, 89)  # These seconds are added to the clip, and show the scene with nobody in it.
 SLACK = 0.7  # seconds
 # Walkers are 9% to 13% of the frame's height on the path and the road, and up to 29% on the lawn.
-# The settings of the tracker were chosen on the corner, so that is left out of what is reported.
+# The tracker's settings were chosen on the corner, so that is left out. benchmarks/README.md says what else it saw.
 ZONES = {
     "path": [[0, 0.33], [0.3, 0.37], [0.3, 0.5], [0, 0.44]],
     "road": [[0.76, 0.3], [0.88, 0.16], [0.97, 0.16], [0.9, 0.36], [0.78, 0.36]],

@@ -112,6 +112,11 @@ def test_someone_who_stands_still_or_on_the_edge_of_a_zone_is_one_visit(tmp_path
     assert alerts(of_clip(tmp_path, seconds, zones=DRIVE, when="person")) == [(1, "person")]
 
 
+def test_someone_who_slows_down_at_the_frame_s_edge_between_rare_looks_is_one_visit(tmp_path):
+    seconds = [[], [], *([("person", across, 0.9)] for across in (0.45, 0.2, 0.06) for _ in range(2))]
+    assert alerts(of_clip(tmp_path, seconds, every=2, when="person")) == [(2, "person")]
+
+
 def test_each_rule_goes_by_its_own_zone_and_none_by_an_ignored_one(tmp_path):
     zones = {"path": [0, 0.5, 0.5, 1], "door": [0.5, 0.5, 1, 1]}
     seconds = [[], *([each] for each in walk("person", (0.05, 0.9), (0.85, 0.9), 9))]

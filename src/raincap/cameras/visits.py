@@ -76,14 +76,14 @@ class Track:
     def kind(self) -> str:
         return OBJECTS[self.thing["name"]]
 
-    def cost(self, thing: Object, now: float, size: tuple[int, int]) -> float:
+    def cost(self, thing: Object, now: float, last_look: float, size: tuple[int, int]) -> float:
         """Of taking the thing for this track: how far it would have strayed, in its own sizes. Infinite if too far."""
         seconds, feet = abs(now - self.seen), _feet(self.thing)
         heading = feet + self.velocity * seconds
         old, new = (np.max(np.subtract(each["box"][2:], each["box"][:2]) * size) + 1 for each in (self.thing, thing))
         going_on, turning = (np.hypot(*(_feet(thing) - each) * size) / max(old, new) for each in (heading, feet))
         strayed = min(going_on, turning + _TURNING) + abs(math.log(old / new)) / 2
-        has_left = seconds > 1.5 and not 0 <= heading[0] <= 1
+        has_left = self.seen != last_look and not 0 <= heading[0] <= 1
         if self.grey and (has_left or strayed > 0.5 + _SPEEDS[self.kind] * min(seconds, GONE)):
             return math.inf
         return float(strayed + _UNSEEN * seconds)
@@ -188,9 +188,9 @@ class Tracker:
     def _continued(self, things: list[Object], now: float, grey: Image.Image) -> list[Object]:
         """Give each track the thing that is nearest to where it was heading. Returns the rest."""
         pairs = [(track, thing) for track, thing in product(self.tracks, things) if _same_kind(track.thing, thing)]
-        left, taken = list(things), set()
+        left, taken, last = list(things), set(), self._past[-1][0] if self._past else now
         for cost, track, thing in sorted(
-            ((t.cost(each, now, grey.size), t, each) for t, each in pairs), key=itemgetter(0)
+            ((t.cost(each, now, last, grey.size), t, each) for t, each in pairs), key=itemgetter(0)
         ):
             if cost < math.inf and track not in taken and thing in left:
                 taken.add(track)
