@@ -1,44 +1,35 @@
-"""A floor under the packaged model, so that worse weights fail. The photos are scikit-image's: CC0 or public domain.
+"""Facts that the packaged model must get right, whatever its wording. The photos are scikit-image's: CC0 or public domain.
 
-Wording differs a little between processors, so a floor leaves room for one miss. Never lower it to fit new weights.
+Never choose weights by these photos, and never lower a check to fit new weights.
 """
 
-import re
+from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 from skimage import data
 
 import raincap
-from raincap.facts import WEATHERS, named_in
+from raincap.facts import OBJECTS, THINGS, WEATHERS, named_in
+from raincap.model.detector import overlaps
+from raincap.model.request import NOT_UNDERSTOOD
+from raincap.model.sentences import CANNOT_TELL
+from raincap.model.wording import NOT_A_PHOTO
+from raincap.weather.fixed_camera import as_fixed_camera
 
-# What a true caption names, whether a person is there, and questions whose answers are yes and no.
+# The things in each photo, and questions whose answers are yes and no.
 PHOTOS = {
-    "astronaut": (
-        "astronaut|woman",
-        True,
-        ["Is she smiling?", "Can you see a flag?"],
-        ["Is there a dog?", "Is her suit green?"],
-    ),
+    "astronaut": ({"person"}, ["Is she smiling?", "Can you see a flag?"], ["Is there a dog?", "Is her suit green?"]),
     "camera": (
-        "camera|tripod|photograph",
-        True,
+        {"person"},
         ["Is there a tripod?", "Is he outdoors?"],
         ["Is he holding an umbrella?", "Is there a bus?"],
     ),
-    "coffee": (
-        "coffee|espresso|cup.*saucer",
-        False,
-        ["Is there a spoon?", "Is the table wooden?"],
-        ["Is there a cake?", "Are there two cups?"],
-    ),
-    "chelsea": (
-        r"\bcat\b|kitten",
-        False,
-        ["Is this an animal?", "Are its eyes open?"],
-        ["Is it a dog?", "Is the cat black?"],
-    ),
+    "coffee": (set(), ["Is there a spoon?", "Is the table wooden?"], ["Is there a cake?", "Are there two cups?"]),
+    "chelsea": ({"animal"}, ["Is this an animal?", "Is there a cat?"], ["Is it a dog?", "Is the cat black?"]),
 }
+FOG = Path(__file__).parents[1] / "examples" / "fog.jpg"
 
 
 @pytest.fixture(scope="module")
@@ -49,24 +40,25 @@ def captioner():
 @pytest.fixture(scope="module")
 def clear(captioner):
     """Each photo's caption, and then its answers."""
-    return {name: captioner.ask(getattr(data, name)(), [None, *yes, *no]) for name, (*_, yes, no) in PHOTOS.items()}
+    return {name: captioner.ask(getattr(data, name)(), [None, *yes, *no]) for name, (_, yes, no) in PHOTOS.items()}
 
 
-def misses(captions):
-    return [each.text for name, each in captions.items() if not re.search(PHOTOS[name][0], each.scene)]
+def things_in(caption):
+    """Those that its words, tags and objects all name. They must agree."""
+    tagged = {tag for tag in THINGS if caption.tags[tag] >= 0.5}
+    assert named_in(caption.text) & set(THINGS) <= tagged == {OBJECTS[each["name"]] for each in caption.objects}
+    return named_in(caption.text) & tagged
 
 
-def test_clear_photos_are_named_with_no_weather(clear):
-    captions = {name: results[0] for name, results in clear.items()}
-    assert misses(captions) == []
-    for name, caption in captions.items():
-        assert (caption.weather, caption.text) == ("none", caption.scene)
+def test_clear_photos_have_their_things_and_no_weather(clear):
+    for name, (caption, *_) in clear.items():
+        assert (things_in(caption), caption.weather) == (PHOTOS[name][0], "none")
         assert named_in(caption.text).isdisjoint({*WEATHERS, "night", "flood"})
-        assert (caption.tags["person"] >= 0.5) == PHOTOS[name][1]
 
 
-def test_the_coffee_is_named(clear):
-    assert re.search("coffee|espresso", clear["coffee"][0].scene)
+def test_the_box_is_round_the_man(clear):
+    box = np.array([clear["camera"][0].objects[0]["box"]])
+    assert overlaps(box, np.array([[0, 0.12, 0.65, 1]])) > 0.7
 
 
 def test_answers_are_right_on_each_side(clear):
@@ -75,12 +67,48 @@ def test_answers_are_right_on_each_side(clear):
         assert answers.count(expected) >= len(answers) - 1, answers
 
 
-def test_in_heavy_rain_the_subject_and_the_rain_are_named(captioner):
-    rainy = captioner.caption(raincap.add_rain(getattr(data, name)()) for name in PHOTOS)
-    assert len(misses(dict(zip(PHOTOS, rainy, strict=True)))) <= 1, [each.text for each in rainy]
-    for caption in rainy:
-        assert caption.weather == "rain"
-        assert named_in(caption.text) & {*WEATHERS, "night"} == {"rain"}
+def test_negations_choices_counts_and_nonsense(captioner):
+    answers = {
+        "Is nobody there?": "No.",
+        "Is it not raining?": "Yes.",
+        "Is it day or night?": "Day.",
+        "How many people are there?": "One.",
+        "Is the gate open?": CANNOT_TELL,
+        "Is the flurb zqxing?": NOT_UNDERSTOOD,
+        "¿Hay una persona en la foto?": NOT_UNDERSTOOD,
+        "Banana": NOT_UNDERSTOOD,
+    }
+    assert [each.text for each in captioner.ask(data.astronaut(), list(answers))] == list(answers.values())
+
+
+def test_in_heavy_rain_the_rain_is_named_and_nothing_is_invented(captioner):
+    rainy = dict(
+        zip(PHOTOS, captioner.caption(raincap.add_rain(getattr(data, name)()) for name in PHOTOS), strict=True)
+    )
+    assert sum(things_in(caption) == PHOTOS[name][0] for name, caption in rainy.items()) >= len(PHOTOS) - 1
+    for name, caption in rainy.items():
+        assert things_in(caption) <= PHOTOS[name][0]
+        assert (caption.weather, named_in(caption.text) & {*WEATHERS, "night"}) == ("rain", {"rain"})
+
+
+@pytest.mark.parametrize("name", ["camera", "chelsea"])
+def test_infrared_is_night_and_not_weather(captioner, name):
+    photo = Image.fromarray(getattr(data, name)()).convert("RGB")
+    caption = captioner.caption(as_fixed_camera(photo, np.random.default_rng(0), infrared=True))
+    assert (things_in(caption), caption.weather, caption.visibility) == (PHOTOS[name][0], "none", None)
+    assert "night" in named_in(caption.text)
+
+
+def test_real_fog_is_named_and_lowers_the_visibility(captioner, clear):
+    caption = captioner.caption(FOG)
+    assert (things_in(caption), caption.weather) == (set(), "fog")
+    assert caption.visibility < 0.5 < clear["camera"][0].visibility
+
+
+@pytest.mark.parametrize("name", ["checkerboard", "shepp_logan_phantom"])
+def test_a_graphic_gets_no_scene(captioner, name):
+    caption = captioner.caption(getattr(data, name)())
+    assert (caption.text, caption.objects) == (NOT_A_PHOTO, [])
 
 
 @pytest.mark.parametrize("name", PHOTOS)
