@@ -19,7 +19,7 @@ from raincap.errors import ImageError, UsageError, enough_memory
 from raincap.facts import THINGS, Facts, Findings, Object
 from raincap.media.images import ImageSource, describe, load_image
 from raincap.model.choices import CPU_BATCH, GPU_BATCH, SPEEDS, Speed, choose
-from raincap.model.detector import Detector
+from raincap.model.detector import Detector, with_second_opinion
 from raincap.model.folder import ModelFolder
 from raincap.model.pixels import is_blank
 from raincap.model.reader import WeatherReader
@@ -109,13 +109,15 @@ class Captioner:
         return self.detector.find(self.engine.detr_states(way.for_detector(photo, prepared, side)))
 
     def facts(self, seen: Seen, features: np.ndarray) -> Facts:
-        """What the reader and the detector make of a photo. A detector has the last word on things."""
+        """What the reader and the detector make of a photo. The objects decide the tags of things."""
         facts = self.reader.read(seen.look, features) if self.reader and seen.look is not None else Facts({})
         if not (self.reader and self.folder.manifest.reader.surroundings):
             facts = replace(facts, visibility=seen.photo.visibility)
         if seen.findings is None:
             return facts
         findings = Findings([], {}) if facts.graphic else seen.findings
+        if "person" in facts.tags and not seen.photo.restored:  # In heavy rain the reader cannot see people.
+            findings = with_second_opinion(findings, facts.tags["person"])
         return replace(
             facts, tags={**facts.tags, **{tag: findings.chance_of(tag) for tag in THINGS}}, findings=findings
         )
@@ -123,7 +125,7 @@ class Captioner:
     # Parts of that path, for a camera that must look often.
 
     def find(self, image: ImageSource, *, method: str = "matched", side: int | None = None) -> list[Object]:
-        """The `objects` alone. The detector sees the photo with the area of a square of this `side`, if given."""
+        """The detector's objects alone. It sees the photo with the area of a square of this `side`, if given."""
         if self.detector is None:
             raise UsageError(f"{self.folder.path} has no detector. Run `raincap train detector` first.")
         way, photo = Method(self.engine, method), self.read(image)

@@ -9,6 +9,7 @@ _MEAN, _SPREAD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.flo
 _LEAST_CONTRAST = 0.2  # grey levels
 _LEAST_SLOPE = 0.38  # On training photos in heavy weather it stays above 0.45; noise has 0.25 to 0.31.
 _STROKE, _LEAST_STROKES = 24, 6  # grey levels, and how many such steps up make a line of writing
+_SPOT = 10  # grey levels by which a cell stands out
 _MOST_WRITTEN = 0.55  # of the rows
 
 
@@ -52,7 +53,8 @@ def is_blank(photo: Image.Image) -> bool:
     bands = [photo.getchannel(band).convert("F").resize((64, 64), Image.Resampling.BOX) for band in "RGB"]
     cells = np.stack([np.asarray(band) for band in bands])
     unwritten = np.where(_lettering(photo)[:, None], np.nan, cells)
-    return any(_is_flat(each, noise=min(photo.size) >= 64) for each in (cells, unwritten))
+    has_spots = np.nanmax(np.abs(np.diff(unwritten, 2))) > _SPOT  # Lights in the dark are neither writing nor noise.
+    return _is_flat(cells, noise=min(photo.size) >= 64) or (not has_spots and _is_flat(unwritten, noise=True))
 
 
 def _is_flat(cells: np.ndarray, *, noise: bool) -> bool:
