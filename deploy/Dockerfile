@@ -3,7 +3,7 @@ FROM python:3.14-slim
 
 COPY pyproject.toml README.md LICENSE /source/
 COPY src /source/src
-RUN pip install --no-cache-dir "/source[video,mqtt,notify]" \
+RUN pip install --no-cache-dir "/source[video,mqtt,notify,serve]" \
     && useradd --uid 1000 --create-home raincap \
     && install --directory --owner raincap /data
 

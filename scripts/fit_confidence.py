@@ -1,10 +1,10 @@
-"""Fits a recipe's [confidence] to judged captions, and says what its warning catches in each split.
+"""Fits a recipe's [confidence] to judged captions, and says which of them would be withheld.
 
     python scripts/fit_confidence.py data/judged.jsonl
 
 Each row has a `split`, a `verdict` (good, edit or wrong) and the caption's `signs`, from `raincap.model.confidence`.
 Only the validation rows are fitted. The wrong captions weigh as much as the rest together. The bias is then moved,
-so that one in ten of the good captions gets a warning.
+so that one in ten of the good captions is withheld.
 """
 
 import json
@@ -42,12 +42,13 @@ def main() -> None:
     fitted = splits == "validation"
     weights = fit(signs[fitted], verdicts[fitted] == "wrong").round(2)
     bias = round(logit(LOW_CONFIDENCE) - np.quantile(signs[fitted & (verdicts == "good")] @ weights, FALSE_ALARMS), 2)
-    print(f"[confidence]\nbias = {bias}\nweights = {{ {', '.join(map('{} = {}'.format, names, weights))} }}")
+    print(f"[confidence]\nleast = {LOW_CONFIDENCE}\nbias = {bias}")
+    print(f"weights = {{ {', '.join(map('{} = {}'.format, names, weights))} }}")
     warned = expit(bias + signs @ weights) < LOW_CONFIDENCE
     for split in np.unique(splits):
         for verdict in ("wrong", "edit", "good"):
             chosen = (splits == split) & (verdicts == verdict)
-            print(f"# {split}, {verdict}: warns of {warned[chosen].sum()} of {chosen.sum()}")
+            print(f"# {split}, {verdict}: withholds {warned[chosen].sum()} of {chosen.sum()}")
 
 
 if __name__ == "__main__":

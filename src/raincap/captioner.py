@@ -116,8 +116,8 @@ class Captioner:
         if seen.findings is None:
             return facts
         findings = Findings([], {}) if facts.graphic else seen.findings
-        if "person" in facts.tags and not seen.photo.restored:  # In heavy rain the reader cannot see people.
-            findings = with_second_opinion(findings, facts.tags["person"])
+        if not seen.photo.restored:  # In heavy rain the reader cannot see things.
+            findings = with_second_opinion(findings, facts.tags)
         return replace(
             facts, tags={**facts.tags, **{tag: findings.chance_of(tag) for tag in THINGS}}, findings=findings
         )

@@ -16,6 +16,7 @@ from raincap.model.result import NOTHING_TO_SEE, Caption
 from raincap.model.sentences import CANNOT_TELL, Sentence
 from raincap.model.wording import NOT_A_PHOTO, compose, what_is_sure
 
+_SURE_TAG = 0.65  # A caption that is in doubt also leaves out weather, night and floods that are less likely.
 _LEAST_KNOWN = 0.7  # of the words of an open prompt. All those of a closed question must be English.
 
 
@@ -71,7 +72,8 @@ def caption_from(engine: Engine, said: Sentence, facts: Facts, method: str) -> C
         return replace(result, text=NOT_A_PHOTO, scene=NOT_A_PHOTO, confidence=None, guess=said.text or None)
     sureness = confidence(said, facts, fit)
     if not said.text or unfit_for_scene(said.text, facts) or (fit and sureness is not None and sureness < fit.least):
-        scene, text = compose(what_is_sure(facts), facts)
+        sure = replace(facts, tags={tag: chance * (chance >= _SURE_TAG) for tag, chance in facts.tags.items()})
+        scene, text = compose(what_is_sure(facts), sure)
         return replace(result, text=text, scene=scene, confidence=confidence_in_facts(facts), guess=said.text or None)
     scene, text = compose(said.text, facts)
     return replace(result, text=text, scene=scene, confidence=sureness)

@@ -1,6 +1,7 @@
 """From DETR's states to objects: its own heads, and the trained one that corrects its classes for bad pictures."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -15,7 +16,7 @@ KINDS = list(dict.fromkeys(OBJECTS.values()))
 # Which classes make up each kind. A vehicle is believed by their sum, as a pickup is half car and half truck.
 OF_KIND = np.array([[OBJECTS.get(name) == kind for kind in KINDS] for name in CLASSES], np.float32)
 _LEAST_SCORE = 0.02
-_MOST_DOUBT = 0.12  # So a person whose score is 0.9 or more always stays.
+_MOST_DOUBT = 0.12  # So an object whose score is 0.9 or more always stays.
 _SAME_OBJECT = 0.6  # overlap
 
 
@@ -47,16 +48,15 @@ class Detector:
         return Findings(candidates, {name: float(own[:, at].max()) for at, name in self.model.sizes.id2label.items()})
 
 
-def with_second_opinion(findings: Findings, anyone: float) -> Findings:
-    """DETR takes signs and deer for people. So their odds are lowered if the reader's chance of `anyone` is small."""
-    factor = float(np.clip(math.e * anyone / max(1 - anyone, 1e-6), _MOST_DOUBT, 1))
+def with_second_opinion(findings: Findings, tags: Mapping[str, float]) -> Findings:
+    """DETR takes signs and deer for people. So an object's odds fall if the reader finds its tag unlikely."""
 
     def doubted(found: Object) -> Object:
-        score = found["score"]
+        chance, score = tags.get(OBJECTS[found["name"]], 1), found["score"]
+        factor = min(max(math.e * chance / max(1 - chance, 1e-6), _MOST_DOUBT), 1)
         return {**found, "score": round(factor * score / (factor * score + 1 - score), 3)}
 
-    candidates = [doubted(each) if each["name"] == "person" else each for each in findings.candidates]
-    return Findings(sorted(candidates, key=lambda each: -each["score"]), findings.classes)
+    return Findings(sorted(map(doubted, findings.candidates), key=lambda each: -each["score"]), findings.classes)
 
 
 def pretrained_heads(model: DetrFiles, states: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -22,7 +22,7 @@ _CHECKED = re.compile(
 )
 _NOUNS = NAMES | {"vehicle": WORDS["vehicle"]}
 _LEAST_SIGN = 0.2  # of one of those
-_SURE_SPECIES = 0.9
+_SURE = 0.9  # A species is named, and a thing that the decoder did not see is added, from this score on.
 _KIN = {"puppy": "dog", "kitten": "cat", "cattle": "cow", "pony": "horse", "lamb": "sheep"}
 _COUNTED = re.compile(rf"\b({'|'.join(NUMBERS[2:])}|several|many|group of|herd of) ", re.IGNORECASE)
 _PLURAL = re.compile(r"([^su]s|people|men|children|cattle)$", re.IGNORECASE)
@@ -53,7 +53,7 @@ def left_out(text: str, facts: Facts) -> list[str]:
     """The kinds of thing that a reader would want to hear of, and the text does not name."""
     if not facts.findings:
         return []
-    sizes = {kind: max(map(_area, facts.findings.of(kind)), default=0) for kind in THINGS}
+    sizes = {kind: max(map(_area, facts.findings.of(kind, _SURE)), default=0) for kind in THINGS}
     named = named_in(text) & set(THINGS)
     least = max([0.001, *(sizes[kind] / 3 for kind in named)])
     return [kind for kind in THINGS if kind not in named and sizes[kind] >= least]
@@ -77,7 +77,7 @@ def _misnames(text: str, findings: Findings, *, night: bool) -> bool:
 def _is_species(word: str, findings: Findings) -> bool:
     """DETR calls every animal one of the ten that it knows, so only a sure one, by day, is named."""
     species = _KIN.get(word, word.removesuffix("s"))
-    return species in ANIMALS and findings.classes.get(species, 0) >= _SURE_SPECIES
+    return species in ANIMALS and findings.classes.get(species, 0) >= _SURE
 
 
 def _miscounts(number: str, rest: str, findings: Findings) -> bool:

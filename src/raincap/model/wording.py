@@ -56,7 +56,6 @@ _VIEWS = {
     "mountain": "hills",
     "town": "buildings",
     "sky": "the sky",
-    "indoors": "a room",
 }
 _PLURALS = {"person": "people", "bus": "buses"}
 
@@ -84,8 +83,8 @@ def what_is_sure(facts: Facts) -> str:
         verb = "is" if len(kinds) == 1 and things.startswith(("a ", "an ")) else "are"
         where = "on the water" if (kinds, place) == (["boat"], "water") else PLACES[place]
         return f"{things[0].upper()}{things[1:]} {verb} {where}."
-    if place == "other":
-        return "Little can be made out for sure."
+    if place in ("indoors", "other"):
+        return "An indoor scene." if place == "indoors" else "Little can be made out for sure."
     return f"A view of {_VIEWS.get(place) or PLACES[place].partition(' ')[2]}."
 
 
