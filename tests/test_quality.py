@@ -1,6 +1,6 @@
-"""Facts that the packaged model must get right, whatever its wording. The photos are scikit-image's: CC0 or public domain.
+"""Facts that the packaged model must get right, whatever its wording.
 
-Never choose weights by these photos, and never lower a check to fit new weights.
+The photos are scikit-image's: CC0 or public domain. Never choose weights by them, or lower a check to fit new weights.
 """
 
 from pathlib import Path
@@ -74,6 +74,7 @@ def test_negations_choices_counts_and_nonsense(captioner):
         "Is it day or night?": "Day.",
         "How many people are there?": "One.",
         "Is the gate open?": CANNOT_TELL,
+        "Is there a sofa?": "No.",
         "Is the flurb zqxing?": NOT_UNDERSTOOD,
         "¿Hay una persona en la foto?": NOT_UNDERSTOOD,
         "Banana": NOT_UNDERSTOOD,

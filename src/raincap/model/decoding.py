@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -23,6 +24,7 @@ _TEMPLATE = ("<|im_start|>User:<fake_token_around_image><global-img>", "<fake_to
 END = "<end_of_utterance>"
 _DETAIL_PROMPT = "Describe this image in a few sentences."
 _YES_OR_NO = re.compile(r"\W*(yes|no)\b", re.IGNORECASE)
+_KNOWN_WORDS = frozenset(Path(__file__).with_name("known_words.txt").read_text(encoding="utf-8").split())
 _FRAGMENT_COST = 2.0  # nats
 _ANSWER_TOKENS, _DETAIL_TOKENS = 64, 96
 _PASS_TOKENS = 512  # of the questions that share a pass, whose memory grows with their square
@@ -98,9 +100,11 @@ class Decoder:
         return [0.5 + math.tanh((each[yes] - each[no]) / 2) / 2 for each in logits[0]]
 
     def knows(self, word: str) -> bool:
-        """Whether it is English, as far as the tokenizer shows: other words fall into many small pieces."""
+        """Whether it is English. Other words fall into many small pieces, as do the listed ones from our labels."""
         stem = word.partition("'")[0]
         forms = (stem, stem.removesuffix("s"), stem.capitalize())
+        if not _KNOWN_WORDS.isdisjoint((*forms, f"{stem}s")):
+            return True
         pieces = min(len(self.tokens(f" {form}", text=True)) for form in forms)
         return word.isascii() and (word.isdigit() or pieces == 1 or (pieces <= 3 and len(stem) >= 3 * pieces))
 
