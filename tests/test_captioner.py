@@ -53,15 +53,15 @@ def test_many_photos_get_what_each_gets_alone(captioner, method):
 
 
 def test_each_method_makes_its_own_features(captioner):
-    encoders, photo = map(captioner.encoder, METHODS), raincap.add_rain(draw_scene(0)[0])
-    assert len({encoder.encode(encoder.prepare(photo)).sum().item() for encoder in encoders}) == len(METHODS)
+    photo = raincap.add_rain(draw_scene(0)[0])
+    assert len({Method(captioner.engine, name).features(photo).sum().item() for name in METHODS}) == len(METHODS)
 
 
 def test_a_photo_that_needs_no_restoring_is_left_to_the_target_encoder(copy):
     edit_manifest(copy, lambda fields: fields.update(clear_below=1.0))
     captioner, photo = raincap.load(copy, speed="accurate"), draw_scene(0)[0]
-    plain, matched = (each.encode(each.prepare(photo)) for each in map(captioner.encoder, ("plain", "matched")))
-    assert torch.equal(plain, matched)
+    plain, matched = (Method(captioner.engine, name).features(photo) for name in ("plain", "matched"))
+    assert np.array_equal(plain, matched)
 
 
 def test_a_stream_goes_on_past_a_bad_photo_and_reads_one_batch_at_a_time(captioner):

@@ -97,7 +97,7 @@ def test_infrared_is_night_and_not_weather(captioner, name):
     photo = Image.fromarray(getattr(data, name)()).convert("RGB")
     caption = captioner.caption(as_fixed_camera(photo, np.random.default_rng(0), infrared=True))
     assert (things_in(caption), caption.weather, caption.visibility) == (PHOTOS[name][0], "none", None)
-    assert "night" in named_in(caption.text)
+    assert caption.tags["night"] >= 0.5
 
 
 def test_real_fog_is_named_and_lowers_the_visibility(captioner, clear):

@@ -6,12 +6,11 @@ import shutil
 
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 from conftest import draw_scene, run_in_process
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import DetrConfig, DetrForObjectDetection, ResNetConfig
+from tiny_detector import save_detr
 
 import raincap
 from raincap.engines.onnx import OnnxEngine
@@ -21,43 +20,18 @@ from raincap.model.detector import matches, overlaps, pretrained_heads
 from raincap.model.detr import to_input
 from raincap.model.folder import ModelFolder
 
-# From the names of transformers' ResNet to those of timm's, which the published weights have.
-RENAMED = {
-    r"backbone\.(conv_encoder\.)?model": "backbone.conv_encoder.model",
-    r"embedder\.embedder\.convolution": "conv1",
-    r"embedder\.embedder\.normalization": "bn1",
-    r"encoder\.stages\.(\d)\.layers": lambda match: f"layer{int(match[1]) + 1}",
-    r"layer\.(\d)\.convolution": lambda match: f"conv{int(match[1]) + 1}",
-    r"layer\.(\d)\.normalization": lambda match: f"bn{int(match[1]) + 1}",
-    r"shortcut\.convolution": "downsample.0",
-    r"shortcut\.normalization": "downsample.1",
-}
-
 
 @pytest.fixture(scope="module")
-def reference():
-    torch.manual_seed(0)
-    resnet = ResNetConfig(embedding_size=8, hidden_sizes=[16, 32, 48, 64], depths=[2, 1, 1, 1], out_features=["stage4"])
-    sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 24}
-    sizes = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}
-    names = dict(enumerate(["kite", "person", "car", "dog"]))
-    config = DetrConfig(backbone_config=resnet, d_model=16, num_queries=6, id2label=names, init_std=0.3, **sizes)
-    model = DetrForObjectDetection(config).eval()
-    for name, tensor in model.state_dict().items():
-        if "normalization" in name and tensor.is_floating_point():
-            tensor += 0.2 * torch.rand_like(tensor)
-    return model
+def reference(tmp_path_factory):
+    """The folder of a DETR, and transformers' model of it."""
+    folder = tmp_path_factory.mktemp("detr")
+    return folder, save_detr(folder)
 
 
 @pytest.fixture(scope="module")
 def trained(reference, tiny_model, tiny_smolvlm, tmp_path_factory):
     """Red shapes are people, and no others. A random DETR cannot tell red, so it can only learn these by heart."""
     top = tmp_path_factory.mktemp("detector")
-    reference.save_pretrained(top / "detr")
-    weights = safetensors.torch.load_file(top / "detr/model.safetensors")
-    for old, new in RENAMED.items():
-        weights = {re.sub(old, new, name): tensor.clone() for name, tensor in weights.items()}
-    safetensors.torch.save_file(weights, top / "detr/model.safetensors")
     rows = []
     for number in range(10):
         draw_scene(number)[0].save(top / f"{number}.png")
@@ -68,7 +42,7 @@ def trained(reference, tiny_model, tiny_smolvlm, tmp_path_factory):
     (top / "recipe.toml").write_text(f"""
         backbone = {{ kind = "smolvlm", name = '{tiny_smolvlm}', rank = 2, max_tokens = 8 }}
         restorer = {{ light = [4, 4], transmission = [4, 4], streaks = [4, 4] }}
-        detector = {{ name = '{top / "detr"}', side = 64 }}
+        detector = {{ name = '{reference[0]}', side = 64 }}
         [train.detector]
         steps = 300
         learning_rate = 0.5
@@ -86,7 +60,7 @@ def test_both_engines_give_the_classes_and_boxes_that_transformers_gives(referen
     engines = OnnxEngine(trained, "accurate"), TorchEngine(trained, torch.device("cpu"))
     pixels = to_input(draw_scene(1, size)[0], 96)
     with torch.no_grad():
-        expected = reference(torch.from_numpy(pixels))
+        expected = reference[1](torch.from_numpy(pixels))
     centres, sides = expected.pred_boxes[0].split(2, 1)
     for engine in engines:
         classes, _, boxes = pretrained_heads(engine.detr, engine.detr_states(pixels))

@@ -8,6 +8,7 @@ import pytest
 import torch
 from conftest import draw_scene, run_in_process
 from PIL import Image
+from tiny_detector import save_detr
 
 import raincap
 from raincap.facts import TAGS, WEATHERS
@@ -161,10 +162,13 @@ def test_the_packaged_recipe_runs_in_one_command_and_resumes(tiny_smolvlm, tiny_
     for number in range(18):
         photo, row = labelled(number)
         photo.save(tmp_path / row["file_name"])
-        row |= {"text": "A woman sits here.", "set": ("weather", "coco", "style")[number % 3], "source": "bdd"}
+        row |= {"text": "A woman sits here.", "set": ("weather", "coco", "style")[number % 3], "place": "street"}
+        row |= {"source": {0: "dawn", 6: "cctv", 9: "harbour"}.get(number, "bdd"), "flood": number == 0}
         rows.append(row | {"split": "train" if number < 12 else "validation" if number < 15 else "test"})
     (tmp_path / "metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    changes = [f"backbone.name={tiny_smolvlm}", f"reader={{name='{tiny_dino}', side=28, blocks=[2], feature_size=32}}"]
+    save_detr(tmp_path / "detr")
+    changes = [f"backbone.name={tiny_smolvlm}", f"detector={{name='{tmp_path / 'detr'}', side=64}}"]
+    changes += [f"reader={{name='{tiny_dino}', side=28, blocks=[2], feature_size=32, surroundings=true}}"]
     changes += [f"train.{stage}.size=64" for stage in ("restorer", "match", "source")]
     changes += ["train.restorer.window=32", "train.match.window=32", "train.match.depths=[1]", "train.joint.sizes=[32]"]
 
@@ -174,7 +178,7 @@ def test_the_packaged_recipe_runs_in_one_command_and_resumes(tiny_smolvlm, tiny_
         return {file.stem: file.read_bytes() for file in (tmp_path / output).glob("*.safetensors")}
 
     whole = train("all", "whole")
-    assert whole.keys() == {"restorer", "match", "source", "gate", "style", "reader"}
+    assert whole.keys() == {"restorer", "match", "source", "gate", "detector", "style", "reader"}
     assert ModelFolder.open(tmp_path / "whole").manifest.stages["restorer"].photos == 7  # 8 are clean; 1 is held out.
     assert raincap.load(tmp_path / "whole").caption(labelled(100)[0]).weather
     assert train("match", "whole") == whole  # It leaves what the joint stage made of it.

@@ -13,13 +13,13 @@ from PIL import Image, ImageDraw
 
 from raincap.cameras.config import CameraSettings, Settings, slug
 from raincap.cameras.delivery import send_test_alert
-from raincap.cameras.editing import named
 from raincap.cameras.loop import Watcher
 from raincap.cameras.reports import View
 from raincap.cameras.rules import OFFLINE
 from raincap.captioner import Captioner
 from raincap.errors import RaincapError, one_line
 from raincap.system.storage import write_atomically
+from raincap.video.zones import named
 
 PATIENCE = 20.0  # seconds to wait for a camera's first frame
 

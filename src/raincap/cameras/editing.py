@@ -3,7 +3,7 @@
 import re
 import secrets
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,9 @@ from PIL import Image
 
 from raincap.errors import RaincapError, UsageError
 from raincap.system.storage import atomic_path, write_atomically
-from raincap.video.zones import Zone, as_zones
+from raincap.video.zones import as_zones, named
 
 _FOLDER_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)$)\w([\w -]{0,38}\w)?", re.IGNORECASE)
-
-
-def named(zones: Sequence[Zone]) -> dict[str, Any]:
-    """The corners of each, by its name or else its number."""
-    return {zone.name or f"zone {at}": [*map(list, zone.polygon)] for at, zone in enumerate(zones, 1)}
 
 
 def zones_as_toml(zones: Mapping[str, Any]) -> str:

@@ -27,6 +27,7 @@ from raincap.server.listening import WebServer, bind
 from raincap.server.options import Guards
 from raincap.server.prometheus import Metrics
 from raincap.system.storage import beside, state_folder
+from raincap.video.zones import named
 
 router = APIRouter()
 json_router = APIRouter(route_class=BoundedJson)
@@ -117,7 +118,7 @@ def cameras(live: Live) -> list[dict[str, Any]]:
             for state, each in settings.states.items()
         ]
         described.append(
-            {"title": live.titles[name], "offline": offline.get(name), "zones": editing.named(settings.zones)}
+            {"title": live.titles[name], "offline": offline.get(name), "zones": named(settings.zones)}
             | {"rules": rules, "states": states, "objects": view.objects if view else []}
             | {"time": view and view.time.timestamp()}
         )
@@ -143,7 +144,7 @@ def change_zone(
     camera = live.name(number)
     with live.changing:
         settings = live.cameras[camera]
-        zones = editing.named(settings.zones) | {name: corners}
+        zones = named(settings.zones) | {name: corners}
         if corners is None:
             if name in [rule.zone for rule in settings.rules] + [state.zone for state in settings.states.values()]:
                 raise UsageError(f"A rule or a state is `in` “{name}”, so it stays. Draw it again to change it.")

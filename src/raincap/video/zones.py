@@ -78,3 +78,8 @@ def covered(zones: Iterable[Zone], size: tuple[int, int]) -> Cells:
 def crop(photo: Image.Image, box: Box) -> Image.Image:
     left, top, right, bottom = np.multiply(box, photo.size * 2)
     return photo.crop((floor(left), floor(top), ceil(right), ceil(bottom)))
+
+
+def named(zones: Sequence[Zone]) -> dict[str, Any]:
+    """The corners of each, by its name or else its number."""
+    return {zone.name or f"zone {at}": [*map(list, zone.polygon)] for at, zone in enumerate(zones, 1)}
