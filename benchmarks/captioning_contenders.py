@@ -12,7 +12,14 @@ from functools import partial
 from pathlib import Path
 
 OPENING = "A"
-STAGES = {"restore": "restorer", "gate": "gate", "dino_states": "reader", "encode": "encoder", "describe": "decoder"}
+STAGES = {
+    "restore": "restorer",
+    "gate": "gate",
+    "dino_states": "reader",
+    "detr_states": "detector",
+    "encode": "encoder",
+    "caption": "decoder",
+}
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from raincap.engines import open_engine
-from raincap.engines.methods import Method, Prepared, available_methods, look_at
+from raincap.engines.methods import Method, Prepared, available_methods, embed, embed_for_reader
 from raincap.engines.responses import blank, respond, respond_to_batch
 from raincap.errors import ImageError, UsageError, enough_memory
 from raincap.facts import THINGS, Facts, Findings, Object
@@ -35,7 +35,7 @@ class Seen:
     """What is known of a photo before its encoder runs."""
 
     photo: Prepared
-    look: np.ndarray | None  # the weather reader's, if the model has one and the frame is not blank
+    embedding: np.ndarray | None  # the weather reader's, if the model has one and the frame is not blank
     findings: Findings | None = None  # the detector's, likewise
 
 
@@ -56,7 +56,7 @@ class Captioner:
         self.folder, self.speed = folder, speed
         self.engine = open_engine(folder, engine, device, speed)
         self.input_size = self.engine.sides.target
-        self.reader = WeatherReader(folder, self.engine.dino.look_size) if folder.has("reader") else None
+        self.reader = WeatherReader(folder, self.engine.dino.embedding_size) if folder.has("reader") else None
         self.detector = Detector(folder, self.engine.detr) if folder.has("detector") else None
 
     @property
@@ -92,14 +92,14 @@ class Captioner:
         """A large JPEG is decoded at a smaller scale."""
         return load_image(image, at_least=self.input_size)
 
-    def see(self, photo: Image.Image, method: Method, look: np.ndarray | None = None) -> Seen:
-        """Restore the photo for the encoder and the detector. The reader takes its `look` at it as it came."""
+    def see(self, photo: Image.Image, method: Method, embedding: np.ndarray | None = None) -> Seen:
+        """Restore the photo for the encoder and the detector. The reader sees it as it came."""
         prepared = method.prepare(photo)
         if prepared.blank:
             return Seen(prepared, None)
-        if self.reader and look is None:
-            look = look_at(self.engine, photo)
-        return Seen(prepared, look, self._findings(photo, prepared, method))
+        if self.reader and embedding is None:
+            embedding = embed_for_reader(self.engine, photo)
+        return Seen(prepared, embedding, self._findings(photo, prepared, method))
 
     def _findings(
         self, photo: Image.Image, prepared: Prepared, way: Method, side: int | None = None
@@ -110,14 +110,14 @@ class Captioner:
 
     def facts(self, seen: Seen, features: np.ndarray) -> Facts:
         """What the reader and the detector make of a photo. The objects decide the tags of things."""
-        facts = self.reader.read(seen.look, features) if self.reader and seen.look is not None else Facts({})
+        facts = self.reader.read(seen.embedding, features) if self.reader and seen.embedding is not None else Facts({})
         if not (self.reader and self.folder.manifest.reader.surroundings):
             facts = replace(facts, visibility=seen.photo.visibility)
         if seen.findings is None:
             return facts
         findings = Findings([], {}) if facts.graphic else seen.findings
         if not seen.photo.restored:  # In heavy rain the reader cannot see things.
-            findings = with_second_opinion(findings, facts.tags)
+            findings = with_second_opinion(findings, facts.evident)
         return replace(
             facts, tags={**facts.tags, **{tag: findings.chance_of(tag) for tag in THINGS}}, findings=findings
         )
@@ -136,11 +136,13 @@ class Captioner:
     def read_weather(self, image: ImageSource) -> Facts:
         """The weather, night and the visibility alone. A blank frame, or a model with no reader, gives no tags."""
         photo = self.read(image)
-        return self.reader.read(self.embed(photo)[None], None) if self.reader and not is_blank(photo) else Facts({})
+        if self.reader is None or is_blank(photo):
+            return Facts({})
+        return self.reader.read(embed_for_reader(self.engine, photo), None)
 
     def embed(self, image: ImageSource) -> np.ndarray:
         """A vector that is alike for pictures that look alike."""
-        return look_at(self.engine, self.read(image))[0]
+        return embed(self.engine, self.read(image))[0]
 
     # Many photos, a batch at a time.
 

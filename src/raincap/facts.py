@@ -107,6 +107,7 @@ class Facts:
     strength: float = 2.0  # of the weather: 1 is light and 3 is heavy. 0 is snow that lies, with none falling.
     places: Mapping[str, float] = field(default_factory=dict)  # the probability of each of PLACES
     visibility: float | None = None
+    evident: Mapping[str, float] = field(default_factory=dict)  # of each of THINGS, from the small whole picture
     graphic: bool = False  # It is a page, a chart, a screen or a drawing.
     findings: Findings | None = None  # if the model has a detector
 

@@ -15,8 +15,8 @@ from tiny_detector import save_detr
 import raincap
 from raincap.engines.onnx import OnnxEngine
 from raincap.engines.torch import TorchEngine
-from raincap.facts import THINGS
-from raincap.model.detector import matches, overlaps, pretrained_heads
+from raincap.facts import THINGS, Findings
+from raincap.model.detector import matches, overlaps, pretrained_heads, with_second_opinion
 from raincap.model.detr import to_input
 from raincap.model.folder import ModelFolder
 
@@ -85,6 +85,15 @@ def test_a_trained_detector_gives_the_objects_the_tags_and_the_count(trained):
         assert {each["name"] for each in caption.objects} == {tag for tag in THINGS if caption.tags[tag] >= 0.5}
         assert count.count == len(caption.objects) and not re.search(r"\b(dog|cat)\b", caption.text)
         assert bool(caption.objects) == (number % 4 == 0)
+
+
+@pytest.mark.parametrize(
+    ("height", "score", "evident", "stays"),
+    [(0.5, 0.7, 0.02, False), (0.5, 0.7, 0.5, True), (0.5, 0.95, 0.0, True), (0.05, 0.55, 0.0, True)],
+)
+def test_the_reader_rules_out_only_a_doubtful_object_that_it_would_have_seen(height, score, evident, stays):
+    found = Findings([{"name": "person", "score": score, "box": [0.1, 0.1, 0.2, 0.1 + height]}], {})
+    assert bool(with_second_opinion(found, {"person": evident, "animal": 0.0}).objects) == stays
 
 
 @settings(max_examples=50, derandomize=True, deadline=None)

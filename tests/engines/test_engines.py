@@ -14,7 +14,7 @@ from conftest import draw_scene, run_in_process
 from transformers import Dinov2Model
 
 import raincap
-from raincap.engines.methods import METHODS, Method, look_at
+from raincap.engines.methods import METHODS, Method, embed_for_reader
 from raincap.engines.onnx import GRAPHS, OnnxEngine
 from raincap.engines.torch import TorchEngine
 from raincap.facts import WEATHERS
@@ -133,9 +133,11 @@ def test_dino_gives_the_tokens_that_transformers_gives(folder, tiny_dino, side):
 def test_the_reader_gives_what_it_was_trained_to_give(folder, engines):
     load_stage(folder, "reader", trained := Reader(96, 32))
     for photo in PHOTOS:
-        look, features = look_at(engines[0], photo), engines[0].encode("match", to_square(photo, 64))
-        reading = WeatherReader(folder, 96).read(look, features[0])
-        weather, flags, strength = (each[0] for each in trained(torch.from_numpy(look), torch.from_numpy(features)))
+        embedding, features = embed_for_reader(engines[0], photo), engines[0].encode("match", to_square(photo, 64))
+        reading = WeatherReader(folder, 96).read(embedding, features[0])
+        weather, flags, strength = (
+            each[0] for each in trained(torch.from_numpy(embedding), torch.from_numpy(features))
+        )
         expected = [*weather.softmax(0)[1:].tolist(), *flags.sigmoid().tolist(), strength[weather[1:].argmax()].item()]
         assert [*map(reading.tags.get, (*WEATHERS, *FLAGS)), reading.strength] == pytest.approx(expected, abs=1e-4)
 

@@ -286,7 +286,7 @@ def glances(monkeypatch):
         return np.array(float(red > green + 50))
 
     reader = SimpleNamespace(read=lambda look, features: Facts(dict.fromkeys(TAGS, 0.0) | {"fog": look.item()}))
-    monkeypatch.setattr("raincap.captioner.look_at", glance)
+    monkeypatch.setattr("raincap.captioner.embed_for_reader", glance)
     monkeypatch.setattr(Captioner, "reader", property(lambda self: reader, lambda self, other: None), raising=False)
     return seen
 

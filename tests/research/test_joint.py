@@ -145,6 +145,13 @@ def test_a_part_of_a_mix_takes_the_photos_whose_captions_say_its_words(words, dr
     assert {int(each.item.id) for each in mixture.samples[: -mixture.held_out]} == drawn
 
 
+def test_a_plain_part_learns_only_whole_sentences_with_no_guessed_detail(tmp_path):
+    captions = [("a dog runs .", "A brown dog runs .", "Dog on grass"), ("A red car.", "A parked car.")]
+    items = [CaptionedImage(str(at), tmp_path, each) for at, each in enumerate(captions)]
+    mixture = Mixture.mixed(Splits(items, items, []), MixSchedule(steps=1, mix=[{"plain": True}]), seed=0)
+    assert {tuple(each.captions) for each in mixture.samples} == {("A dog runs.", "Dog on grass.")}
+
+
 def test_a_paused_run_ends_with_the_same_weights(train, joint, tmp_path):
     assert train(tmp_path, "--minutes", "0") == 0
     assert ModelFolder.open(tmp_path).manifest.stages["style"].steps == 1

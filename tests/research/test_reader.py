@@ -164,6 +164,7 @@ def test_the_packaged_recipe_runs_in_one_command_and_resumes(tiny_smolvlm, tiny_
         photo.save(tmp_path / row["file_name"])
         row |= {"text": "A woman sits here.", "set": ("weather", "coco", "style")[number % 3], "place": "street"}
         row |= {"source": {0: "dawn", 6: "cctv", 9: "harbour"}.get(number, "bdd"), "flood": number == 0}
+        row |= {"dataset": "flickr8k"} if number == 2 else {}
         rows.append(row | {"split": "train" if number < 12 else "validation" if number < 15 else "test"})
     (tmp_path / "metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
     save_detr(tmp_path / "detr")

@@ -75,7 +75,7 @@ def _coco(path: Path, document: Row) -> list[Entry]:
 
 
 def _karpathy(path: Path, document: Row) -> list[Entry]:
-    entries = []
+    entries, of_all = [], {"dataset": document["dataset"]} if "dataset" in document else {}
     for where, image in _objects(document, "images", str(path)):
         if "sentences" not in image:
             raise DataError(f"{where} has no 'sentences' (Karpathy), and the file no 'annotations' (COCO).")
@@ -87,7 +87,7 @@ def _karpathy(path: Path, document: Row) -> list[Entry]:
             captions += _captions(sentence.get("raw") or " ".join(_captions(sentence.get("tokens"), where)), where)
         image_id = name if image.get("cocoid") is None else records.id_text(image["cocoid"])
         extra = _others(image, "filename", "filepath", "sentences", "sentids", "split", "cocoid")
-        entries.append(Entry(image_id, name, captions, split_name(image.get("split")), extra))
+        entries.append(Entry(image_id, name, captions, split_name(image.get("split")), of_all | extra))
     return entries
 
 

@@ -13,7 +13,8 @@ from raincap.errors import UsageError
 from raincap.facts import THRESHOLD
 from raincap.model.detr import to_input
 from raincap.model.folder import ModelFolder, StageName
-from raincap.model.pixels import is_blank, normalise, to_square, within
+from raincap.model.pixels import is_blank, lighting, normalise, to_square, within
+from raincap.model.reader import LIGHTING_REPEATS
 
 _GPU_BATCH = 16
 _DETECTOR_SIDES = {"accurate": 1.25, "balanced": 1.0, "fast": 0.82, "fastest": 0.65}  # of the side in its settings
@@ -99,10 +100,17 @@ class Method:
         return hashlib.sha256(self.engine.encoder_id(photo.encoder).encode() + photo.pixels.tobytes()).hexdigest()
 
 
-def look_at(engine: Engine, photo: Image.Image) -> np.ndarray:
-    """What the weather reader takes of the photo as it came."""
+def embed(engine: Engine, photo: Image.Image) -> np.ndarray:
+    """[1, size]: DINOv2's embedding."""
     dino = engine.dino
-    return dino.look(engine.dino_states(normalise(to_square(photo, dino.settings.side))))
+    return dino.pool(engine.dino_states(normalise(to_square(photo, dino.settings.side))))
+
+
+def embed_for_reader(engine: Engine, photo: Image.Image) -> np.ndarray:
+    """What the weather reader takes of the photo as it came."""
+    if not engine.dino.settings.surroundings:
+        return embed(engine, photo)
+    return np.hstack([embed(engine, photo), np.tile(lighting(photo), (1, LIGHTING_REPEATS))])
 
 
 def available_methods(folder: ModelFolder) -> list[str]:

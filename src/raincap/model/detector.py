@@ -17,6 +17,7 @@ KINDS = list(dict.fromkeys(OBJECTS.values()))
 OF_KIND = np.array([[OBJECTS.get(name) == kind for kind in KINDS] for name in CLASSES], np.float32)
 _LEAST_SCORE = 0.02
 _MOST_DOUBT = 0.12  # So an object whose score is 0.9 or more always stays.
+_SEEN_BY_READER = 0.15  # of the height. At its 224 px, the reader misses what is smaller.
 _SAME_OBJECT = 0.6  # overlap
 
 
@@ -48,11 +49,13 @@ class Detector:
         return Findings(candidates, {name: float(own[:, at].max()) for at, name in self.model.sizes.id2label.items()})
 
 
-def with_second_opinion(findings: Findings, tags: Mapping[str, float]) -> Findings:
-    """DETR takes signs and deer for people. So an object's odds fall if the reader finds its tag unlikely."""
+def with_second_opinion(findings: Findings, evident: Mapping[str, float]) -> Findings:
+    """DETR takes posts and deer for people. So a large object's odds fall if the reader sees none of its kind."""
 
     def doubted(found: Object) -> Object:
-        chance, score = tags.get(OBJECTS[found["name"]], 1), found["score"]
+        if found["box"][3] - found["box"][1] < _SEEN_BY_READER:
+            return found
+        chance, score = evident.get(OBJECTS[found["name"]], 1), found["score"]
         factor = min(max(math.e * chance / max(1 - chance, 1e-6), _MOST_DOUBT), 1)
         return {**found, "score": round(factor * score / (factor * score + 1 - score), 3)}
 

@@ -9,7 +9,7 @@ NUMBERS = ("no", "one", "two", "three", "four", "five", "six", "seven", "eight",
 MAYBE = 0.2  # An object of this score may be there, so it makes a count unsure.
 
 # Details that the decoder gets right less than nine times in ten.
-_GUESSED = re.compile(
+GUESSED = re.compile(
     r"\b(white|black|red|blue|green|yellow|silver|gr[ae]y|brown|purple|pink|dark|parked|headlights?|tail ?lights?"
     r"|(mini)?vans?|suvs?|taxis?|sedans?|jeeps?|hatchbacks?|pickups?)\b",
     re.IGNORECASE,
@@ -40,7 +40,7 @@ def contradicts(text: str, facts: Facts) -> bool:
 def unfit_for_scene(text: str, facts: Facts) -> bool:
     """The sentence about the scene also leaves out guessed details, and the air and the hour, which are added later."""
     added_later = named_in(text) & {*WEATHERS, "night"} & set(facts.tags) - {"snow"}  # Snow lies on the scene.
-    return bool(added_later or contradicts(text, facts) or (facts.findings and _GUESSED.search(text)))
+    return bool(added_later or contradicts(text, facts) or (facts.findings and GUESSED.search(text)))
 
 
 def sure_count(findings: Findings, kind: str) -> int | None:

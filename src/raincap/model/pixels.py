@@ -11,6 +11,7 @@ _LEAST_SLOPE = 0.38  # On training photos in heavy weather it stays above 0.45; 
 _STROKE, _LEAST_STROKES = 24, 6  # grey levels, and how many such steps up make a line of writing
 _SPOT = 10  # grey levels by which a cell stands out
 _MOST_WRITTEN = 0.55  # of the rows
+LIGHTING = 15  # values
 
 
 def to_square(photo: Image.Image, side: int) -> np.ndarray:
@@ -76,3 +77,14 @@ def _lettering(photo: Image.Image) -> np.ndarray:
     strokes = (rising[:, 1:] & ~rising[:, :-1]).sum(1).reshape(64, 4).max(1)
     written = np.convolve(strokes >= _LEAST_STROKES, np.ones(5), "same") > 0
     return written & (written.mean() <= _MOST_WRITTEN)
+
+
+def lighting(photo: Image.Image) -> np.ndarray:
+    """[LIGHTING]: how bright and how coloured the photo and its sky are. DINOv2 was trained to ignore both."""
+    cells = to_float(photo.resize((48, 48), Image.Resampling.BOX))
+    grey, chroma = cells.mean(2), np.ptp(cells, axis=2)
+    levels = [np.quantile(part, (0.1, 0.5, 0.9)) for part in (grey, grey[:12], cells.min(2))]
+    colourless = np.exp(-60 * np.quantile(np.ptp(cells - cells.mean((0, 1)), axis=2), 0.9))
+    beam, warmth = grey[20:44, 12:36].mean() - grey[:12].mean(), (cells[..., 0] - cells[..., 2]).mean()
+    colour = [np.log(chroma.mean() + 0.004), warmth / (grey.mean() + 0.05), colourless]
+    return np.float32([*np.sqrt(levels).ravel(), *colour, beam, colourless * beam, colourless * grey[:12].mean()])

@@ -7,19 +7,22 @@ import numpy as np
 from pydantic import BaseModel
 
 from raincap.errors import ModelError
-from raincap.facts import FAIR, PLACES, THRESHOLD, WEATHERS, Facts
+from raincap.facts import FAIR, PLACES, THINGS, THRESHOLD, WEATHERS, Facts
 from raincap.model.folder import ModelFolder
 from raincap.model.local import model_id
+from raincap.model.pixels import LIGHTING
 from raincap.model.settings import ReaderSettings
 from raincap.model.weight_files import Checkpoint, Layer
 from raincap.system import hub
 
 FLAGS = ("flood", "night", "person", "vehicle")  # These are independent of each other. The weathers exclude each other.
-THINGS = ("flood", "person", "vehicle")  # The flags that the captioner's features help to find.
+SOUGHT = ("flood", "person", "vehicle")  # The flags that the captioner's features help to find.
 OUTPUTS = (1 + len(WEATHERS), len(FLAGS), len(WEATHERS))  # fair or each weather, each flag, each weather's strength
-SURROUNDINGS = (len(PLACES), 1, 1)  # each place, being a graphic, and the visibility
+SURROUNDINGS = (len(PLACES), 1, 1, len(THINGS))  # each place, being a graphic, the visibility, and each thing
 HIDDEN = 16
+LIGHTING_REPEATS = 32  # So that under one penalty these few values count beside the thousands of DINOv2.
 _SURE_GRAPHIC = 2.0  # log-odds. A photo that is taken for a graphic would lose its caption.
+_MOST_VISIBILITY = (0.61, 0.19)  # in light and in thick fog or dust: 0.1 above a line through the training labels
 _NO_DISTANCE = ("indoors", "other")  # places with nothing far in view
 
 
@@ -46,7 +49,9 @@ class DinoFiles:
                 f"{settings.name} has {sizes.num_hidden_layers} blocks and patches of {sizes.patch_size} px, "
                 "which the reader's `blocks` and `side` do not fit."
             )
-        self.id, self.look_size = model_id(settings.name, folder), 3 * len(settings.blocks) * sizes.hidden_size
+        self.id = model_id(settings.name, folder)
+        pooled = 3 * len(settings.blocks) * sizes.hidden_size
+        self.embedding_size = pooled + settings.surroundings * LIGHTING * LIGHTING_REPEATS
 
     def block(self, number: int) -> tuple[list[tuple[np.ndarray, np.ndarray]], list[Layer]]:
         """Its two norms; and its query, key, value, output and MLP layers, with the layer scales folded in."""
@@ -60,39 +65,43 @@ class DinoFiles:
         layers += [scaled("attention.output.dense", 1), weights.linear(f"{at}.mlp.fc1"), scaled("mlp.fc2", 2)]
         return [weights.norm(f"{at}.norm{which}") for which in (1, 2)], layers
 
-    def look(self, states: list[np.ndarray]) -> np.ndarray:
-        """[1, look size]: the class token, mean patch and largest patch values, of the tokens after a few blocks."""
+    def pool(self, states: list[np.ndarray]) -> np.ndarray:
+        """[1, size]: the class token, mean patch and largest patch values, of the tokens after a few blocks."""
         tokens = _layer_norm(np.stack([states[block - 1] for block in self.settings.blocks]))
         return np.stack([tokens[:, 0], tokens[:, 1:].mean(1), tokens[:, 1:].max(1)], 1).reshape(1, -1)
 
 
 class WeatherReader:
-    """Linear in the look. A small person is lost at the look's size, so things are also sought in each feature."""
+    """Linear in the embedding. A small person is lost there, so things are also sought in each feature."""
 
-    def __init__(self, folder: ModelFolder, look_size: int) -> None:
+    def __init__(self, folder: ModelFolder, embedding_size: int) -> None:
         size = folder.manifest.reader.feature_size
         shapes: dict[str, tuple[int, ...]] = {"sharpness": (1 + len(FLAGS),)}
-        for name, inputs in {"look": look_size, "cell": size}.items():
+        for name, inputs in {"look": embedding_size, "cell": size}.items():
             shapes |= {f"{name}.mean": (inputs,), f"{name}.spread": (inputs,)}
-        layers = {"overall": (sum(OUTPUTS), look_size), "finder.0": (HIDDEN, size), "finder.2": (len(THINGS), HIDDEN)}
+        layers = {
+            "overall": (sum(OUTPUTS), embedding_size),
+            "finder.0": (HIDDEN, size),
+            "finder.2": (len(SOUGHT), HIDDEN),
+        }
         if folder.manifest.reader.surroundings:
-            layers["surroundings"] = (sum(SURROUNDINGS), look_size)
+            layers["surroundings"] = (sum(SURROUNDINGS), embedding_size)
         for name, shape in layers.items():
             shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
         self.weights = folder.fitting("reader", shapes)
 
-    def read(self, look: np.ndarray, features: np.ndarray | None) -> Facts:
-        """Of one photo: its look [1, size] and its features [L, D]. With no features, THINGS are not told."""
-        look = self._standardised("look", look)
-        weather, flags, strength = np.split(self._linear("overall", look)[0].astype(float), np.cumsum(OUTPUTS)[:-1])
+    def read(self, embedding: np.ndarray, features: np.ndarray | None) -> Facts:
+        """Of one photo: its embedding [1, size] and its features [L, D]. With no features, SOUGHT are not told."""
+        embedding = self._standardised("look", embedding)
+        weather, flags, strength = self._outputs("overall", embedding, OUTPUTS)
         if features is not None:
-            flags[[FLAGS.index(thing) for thing in THINGS]] += self._find(features)
+            flags[[FLAGS.index(thing) for thing in SOUGHT]] += self._find(features)
         weather, flags = weather * self.weights["sharpness"][0], flags * self.weights["sharpness"][1:]
         chances = np.exp([*(weather - np.logaddexp.reduce(weather))[1:], *-np.logaddexp(0, -flags)]).tolist()
         told = zip((*WEATHERS, *FLAGS), chances, strict=True)
-        tags = {tag: chance for tag, chance in told if features is not None or tag not in THINGS}
+        tags = {tag: chance for tag, chance in told if features is not None or tag not in SOUGHT}
         facts = Facts(tags, 2 + float(strength[weather[1:].argmax()]))
-        return self._with_surroundings(facts, look) if "surroundings.bias" in self.weights else facts
+        return self._with_surroundings(facts, embedding) if "surroundings.bias" in self.weights else facts
 
     def _find(self, features: np.ndarray) -> np.ndarray:
         """One feature that is sure decides."""
@@ -100,15 +109,19 @@ class WeatherReader:
         found = self._linear("finder.2", hidden * (1 + np.vectorize(math.erf)(hidden / math.sqrt(2))) / 2)  # GELU
         return np.logaddexp.reduce(found) - math.log(len(features))
 
-    def _with_surroundings(self, facts: Facts, look: np.ndarray) -> Facts:
-        *logits, graphic, visibility = self._linear("surroundings", look)[0].tolist()
+    def _with_surroundings(self, facts: Facts, embedding: np.ndarray) -> Facts:
+        logits, (graphic,), (visibility,), things = self._outputs("surroundings", embedding, SURROUNDINGS)
         if graphic > _SURE_GRAPHIC:
             return Facts(dict.fromkeys(facts.tags, 0.0), graphic=True)
         places = dict(zip(PLACES, np.exp(logits - np.logaddexp.reduce(logits)).tolist(), strict=True))
         near = sum(places[place] for place in _NO_DISTANCE) >= THRESHOLD and facts.weather == FAIR
-        return replace(
-            facts, places=places, visibility=None if near or facts.holds("night") else min(max(visibility, 0), 1)
-        )
+        most = np.interp(facts.strength, (1, 3), _MOST_VISIBILITY) if facts.weather in ("fog", "dust") else 1
+        seen_through = None if near or facts.holds("night") else float(np.clip(visibility, 0, most))
+        evident = dict(zip(THINGS, np.exp(-np.logaddexp(0, -things)).tolist(), strict=True))
+        return replace(facts, places=places, visibility=seen_through, evident=evident)
+
+    def _outputs(self, name: str, embedding: np.ndarray, sizes: tuple[int, ...]) -> list[np.ndarray]:
+        return np.split(self._linear(name, embedding)[0].astype(float), np.cumsum(sizes)[:-1])
 
     def _standardised(self, name: str, rows: np.ndarray) -> np.ndarray:
         return ((rows - self.weights[f"{name}.mean"]) / self.weights[f"{name}.spread"]).clip(-5, 5)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from raincap.model.reader import FLAGS, HIDDEN, OUTPUTS, SURROUNDINGS, THINGS
+from raincap.model.reader import FLAGS, HIDDEN, OUTPUTS, SOUGHT, SURROUNDINGS
 from raincap.networks.gate import Standardise
 
 
@@ -20,7 +20,7 @@ class Reader(nn.Module):
         # These two standardise the embedding and each feature. Model folders hold them under these names.
         self.look, self.cell = Standardise(embedding_size), Standardise(feature_size)
         self.overall = nn.Linear(embedding_size, sum(OUTPUTS))
-        self.finder = nn.Sequential(nn.Linear(feature_size, HIDDEN), nn.GELU(), nn.Linear(HIDDEN, len(THINGS)))
+        self.finder = nn.Sequential(nn.Linear(feature_size, HIDDEN), nn.GELU(), nn.Linear(HIDDEN, len(SOUGHT)))
         self.register_buffer("sharpness", torch.ones(1 + len(FLAGS)))  # Calibration scales the logits by these.
         nn.init.zeros_(self.overall.weight)
         self.surroundings = nn.Linear(embedding_size, sum(SURROUNDINGS)) if surroundings else None
@@ -32,5 +32,5 @@ class Reader(nn.Module):
         weather, flags, strength = self.overall(self.look(embeddings)).split(OUTPUTS, 1)
         found = self.finder(self.cell(F.layer_norm(features, features.shape[-1:])))
         found = found.logsumexp(1) - math.log(features.shape[1])  # One feature that is sure decides.
-        flags = flags.index_add(1, torch.tensor([FLAGS.index(thing) for thing in THINGS], device=flags.device), found)
+        flags = flags.index_add(1, torch.tensor([FLAGS.index(thing) for thing in SOUGHT], device=flags.device), found)
         return weather * self.sharpness[0], flags * self.sharpness[1:], 2 + strength

@@ -16,6 +16,10 @@ from raincap.weather.presets import find_preset
 from raincap.weather.synthesis import Rendering, Sky, draw_sky
 
 
+def seed_of(photo: Image.Image) -> int:
+    return int.from_bytes(hashlib.sha256(photo.tobytes()).digest()[:8])
+
+
 class Shower:
     """A preset's weather on one photo, made a band of rows at a time, for photos of any size.
 
@@ -32,7 +36,7 @@ class Shower:
             depth = np.asarray(depth, np.float32)
             if depth.ndim != 2 or not depth.size or not np.isfinite(depth).all() or depth.min() < 0:
                 raise UsageError("depth must be a 2-D array of finite numbers, none of them negative.")
-        rng = np.random.default_rng([seed, int.from_bytes(hashlib.sha256(photo.tobytes()).digest()[:8])])
+        rng = np.random.default_rng([seed, seed_of(photo)])
         self.photo = photo
         self.sky: Sky = draw_sky(to_float(photo), find_preset(preset)(rng).scaled(severity), rng, depth)
         self.bands = list(bands(photo.height, photo.width))

@@ -105,7 +105,7 @@ def run_trial(
 
     def encode(method: Method, photo: Image.Image, earlier: _Encoded | None) -> _Encoded:
         """The weather reader looks at a photo as it came, so one look serves all the methods."""
-        seen = captioner.see(photo, method, earlier.seen.look if earlier else None)
+        seen = captioner.see(photo, method, earlier.seen.embedding if earlier else None)
         return _Encoded(cache.encode(method, seen.photo), replace(seen, photo=replace(seen.photo, pixels=np.empty(0))))
 
     def encode_photo(photo: Image.Image | Path, condition: Condition | None) -> dict[Arm, _Encoded]:

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from raincap.errors import TrainingError
 from raincap.facts import WEATHERS, named_in
 from raincap.media.images import load_image
 from raincap.model.choices import Speed
+from raincap.model.grounding import GUESSED
 from raincap.research.training.recipe import MixSchedule, Part, ShownAs
 from raincap.research.training.stage import held_out_of
 from raincap.weather.api import add_rain
@@ -130,9 +131,18 @@ def _draw(labelled: Sequence[tuple[CaptionedImage, Labels]], part: Part, seed: i
     """The draw does not depend on the count, so stages with like parts share what is stored of them."""
     shown = (Sample(*each, part.weather, seed, part.side, part.speed, part.encode, part.shown_as) for each in labelled)
     fitting = [each for each in shown if each.item.has(part.where) and each.says(part.says)]
+    if part.plain:
+        fitting = [each for each in map(_plainly, fitting) if each.given.plain]
     kind = (part.side, part.weather, part.shown_as or part.speed)
     fitting.sort(key=lambda each: hashlib.sha256(ascii((seed, kind, each.item.id)).encode()).digest())
     return fitting[: part.photos]
+
+
+def _plainly(sample: Sample) -> Sample:
+    """With its plain captions, each closed by a full stop: Flickr8k's have a space before theirs, or have none."""
+    kept = (each.rstrip(" .") for each in sample.captions if not GUESSED.search(each))
+    plain = tuple(f"{each[:1].upper()}{each[1:]}." for each in kept)
+    return replace(sample, given=sample.given.model_copy(update={"plain": plain}))
 
 
 def _outlasts_weather(question: Question) -> bool:

@@ -10,11 +10,11 @@ from torch.nn import functional as F
 
 from raincap.datasets.labels import Labels
 from raincap.engines import open_engine
-from raincap.engines.methods import look_at
+from raincap.engines.methods import embed_for_reader
 from raincap.errors import TrainingError
-from raincap.facts import FAIR, PLACES, WEATHERS
+from raincap.facts import FAIR, PLACES, THINGS, WEATHERS
 from raincap.model.folder import ModelFolder
-from raincap.model.reader import FLAGS, SURROUNDINGS, THINGS
+from raincap.model.reader import FLAGS, SOUGHT, SURROUNDINGS
 from raincap.networks.reader_head import Reader
 from raincap.research.training.feature_store import SampleStore
 from raincap.research.training.losses import squared_weights
@@ -38,7 +38,7 @@ class Embeddings(SampleStore):
         return repr(self.settings)
 
     def compute(self, number: int, device: torch.device) -> Tensor:
-        return torch.from_numpy(look_at(self.engine, self.samples[number].shown()))
+        return torch.from_numpy(embed_for_reader(self.engine, self.samples[number].shown()))
 
 
 class ReaderStage(Stage):
@@ -114,21 +114,21 @@ class ReaderStage(Stage):
 def _truth(labels: Labels, encoded: bool) -> list[float]:
     """The weather's number, the flags, and the weather's strength. Things cannot be found with no features."""
     kind = None if labels.weather is None else (FAIR, *WEATHERS).index(labels.weather)
-    flags = [labels.holds(flag) if encoded or flag not in THINGS else None for flag in FLAGS]
+    flags = [labels.holds(flag) if encoded or flag not in SOUGHT else None for flag in FLAGS]
     return [math.nan if each is None else float(each) for each in (kind, *flags, labels.strength if kind else None)]
 
 
 def _surroundings(sample: Sample) -> list[float]:
-    """The place's number, whether it is a graphic, and the visibility. An unlabelled fair day is clear."""
+    """The place's number, whether it is a graphic, the visibility, and the things. An unlabelled fair day is clear."""
     labels = sample.labels
     place = labels.place and list(PLACES).index(labels.place)
     clear = labels.visibility is None and labels.weather == FAIR and labels.night is False
-    truths = place, sample.shown_as == "graphic", 1 if clear else labels.visibility
+    truths = place, sample.shown_as == "graphic", 1 if clear else labels.visibility, *map(labels.holds, THINGS)
     return [math.nan if each is None else float(each) for each in truths]
 
 
 def _surroundings_losses(outputs: Tensor, truth: Tensor) -> Losses:
-    (places, graphic, visibility), given = outputs.split(SURROUNDINGS, 1), truth.nan_to_num()
+    (places, graphic, visibility, things), given = outputs.split(SURROUNDINGS, 1), truth.nan_to_num()
     error = visibility[:, 0] - given[:, 2]
     beyond = (error > 0) & (given[:, 2] == 1) | (error < 0) & (given[:, 2] == 0)  # The output is clipped in use.
     losses = {
@@ -136,4 +136,6 @@ def _surroundings_losses(outputs: Tensor, truth: Tensor) -> Losses:
         "graphic": _GRAPHIC_WEIGHT * F.binary_cross_entropy_with_logits(graphic[:, 0], given[:, 1], reduction="none"),
         "visibility": _VISIBILITY_WEIGHT * error.square() * ~beyond,
     }
+    of_things = F.binary_cross_entropy_with_logits(things, given[:, 3:], reduction="none")
+    losses |= {f"evident_{thing}": loss for thing, loss in zip(THINGS, of_things.T, strict=True)}
     return {name: (loss * ~known.isnan()).mean() for (name, loss), known in zip(losses.items(), truth.T, strict=True)}

@@ -108,6 +108,7 @@ class Part(Settings):
 
     where: Fields = Field(default_factory=dict)  # those whose metadata has these values
     says: str = ""  # and whose captions have this word or phrase
+    plain: bool = False  # Only the captions with no colour, or other detail that the search refuses, are learned.
     photos: PositiveInt | None = None  # at most so many of them, drawn at random
     side: int | None = Field(default=None, ge=16)  # Their longer side is resized to this.
     weather: Weather | None = None  # a preset to add. With none, they are shown as they came.
