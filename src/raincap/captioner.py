@@ -113,6 +113,8 @@ class Captioner:
         facts = self.reader.read(seen.embedding, features) if self.reader and seen.embedding is not None else Facts({})
         if not (self.reader and self.folder.manifest.reader.surroundings):
             facts = replace(facts, visibility=seen.photo.visibility)
+        if seen.photo.restored and seen.photo.encoder == "match" and self.folder.has("gate") and facts.holds("rain"):
+            facts = replace(facts, strength=3)  # The gate restores only where rain hides the scene.
         if seen.findings is None:
             return facts
         findings = Findings([], {}) if facts.graphic else seen.findings

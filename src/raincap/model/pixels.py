@@ -87,4 +87,4 @@ def lighting(photo: Image.Image) -> np.ndarray:
     colourless = np.exp(-60 * np.quantile(np.ptp(cells - cells.mean((0, 1)), axis=2), 0.9))
     beam, warmth = grey[20:44, 12:36].mean() - grey[:12].mean(), (cells[..., 0] - cells[..., 2]).mean()
     colour = [np.log(chroma.mean() + 0.004), warmth / (grey.mean() + 0.05), colourless]
-    return np.float32([*np.sqrt(levels).ravel(), *colour, beam, colourless * beam, colourless * grey[:12].mean()])
+    return np.hstack([*np.sqrt(levels), colour, beam, colourless * beam, colourless * grey[:12].mean()], dtype="f4")
