@@ -8,7 +8,7 @@ import pytest
 from scipy.stats import bootstrap
 
 from raincap.datasets.captions import read_captions
-from raincap.datasets.labels import Labels, Question, read_labels
+from raincap.datasets.labels import Box, Labels, Question, read_labels
 from raincap.errors import DataError
 from raincap.model.result import Caption
 from raincap.research.evaluation.columns import text_table
@@ -144,3 +144,7 @@ def test_an_unknown_value_is_named_and_costs_only_itself(labels_in, kind, name, 
 def test_labels_of_a_later_format_are_refused(labels_in):
     with pytest.raises(DataError, match=r"a\.jpg.*version 2"):
         labels_in("jsonl", ROW | {"format_version": 2})
+
+
+def test_an_objects_name_is_read_in_any_case():
+    assert Box(name=" Car", box=(0, 0, 1, 1)).name == "car"

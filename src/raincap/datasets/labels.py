@@ -55,7 +55,7 @@ class Question(BaseModel):
 class Box(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    name: _Text
+    name: Annotated[_Text, BeforeValidator(_word)]
     box: tuple[_Share, _Share, _Share, _Share]  # left, top, right and bottom
 
 
