@@ -50,10 +50,13 @@ def rain(source: Path, photos: Path, output: Path) -> None:
 def freeze(source: Path, photos: Path, output: Path) -> None:
     table = json.loads(source.read_bytes())
     settings, names = table["settings"], table["photos"]
-    sizes = {load_image(photos / name).size for name in names}
+    sizes, seeds = set(), {}
+    for name in names:
+        photo = load_image(photos / name)
+        sizes.add(photo.size)
+        seeds[name] = f"{seed_of(photo):x}"
     if len(sizes) > 1 or settings["depth"] != "prior":
         raise RaincapError(f"{source}: only photos of one size, with guessed depth, can be frozen.")
-    seeds = {name: f"{seed_of(load_image(photos / name)):x}" for name in names}
     rained = {key: settings[key] for key in ("weather", "seed")}
     benchmark = Benchmark(name=output.name, size=sizes.pop(), baselines=settings, photos=seeds, **rained)
     write_atomically(output / MANIFEST, benchmark.model_dump_json(indent=1) + "\n")
