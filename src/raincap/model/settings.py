@@ -19,6 +19,8 @@ class RestorerSettings(Settings):
     light: tuple[PositiveInt, ...] = Field(default=(16, 24, 32, 48), min_length=2, max_length=8)
     transmission: tuple[PositiveInt, ...] = Field(default=(16, 32, 48, 64, 80), min_length=2, max_length=8)
     streaks: tuple[PositiveInt, ...] = Field(default=(24, 48, 72, 96), min_length=2, max_length=8)
+    # For pix2pix. It hides brightness and contrast from the U-Nets, and ties them to the size that they trained on.
+    instance_norm: bool = True
 
     @model_validator(mode="after")
     def _fits_the_grid(self) -> Self:

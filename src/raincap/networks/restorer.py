@@ -55,9 +55,9 @@ class Pix2PixRestorer(Restorer):
 
     def __init__(self, settings: RestorerSettings) -> None:
         super().__init__()
-        self.light = Pix2PixUNet(3, 3, settings.light)
-        self.transmission = Pix2PixUNet(6, 1, settings.transmission)
-        self.streaks = Pix2PixUNet(3, 3, settings.streaks)
+        self.light = Pix2PixUNet(3, 3, settings.light, instance_norm=settings.instance_norm)
+        self.transmission = Pix2PixUNet(6, 1, settings.transmission, instance_norm=settings.instance_norm)
+        self.streaks = Pix2PixUNet(3, 3, settings.streaks, instance_norm=settings.instance_norm)
         self.multiple = 2 ** max(map(len, (settings.light, settings.transmission, settings.streaks)))
 
     def layers(self, rainy: Tensor, window: Window | None) -> tuple[Tensor, Tensor, Tensor]:

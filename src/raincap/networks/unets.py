@@ -50,17 +50,17 @@ class ResidualUNet(nn.Module):
 class Pix2PixUNet(nn.Module):
     """The generator of Isola et al., which the paper uses. Sides must be multiples of 2^levels."""
 
-    def __init__(self, inputs: int, outputs: int, widths: Sequence[int]) -> None:
+    def __init__(self, inputs: int, outputs: int, widths: Sequence[int], *, instance_norm: bool) -> None:
         super().__init__()
+        norm = nn.GroupNorm if instance_norm else nn.Identity
         self.down = nn.ModuleList([nn.Conv2d(inputs, widths[0], 4, 2, 1)])
         self.up = nn.ModuleList([nn.Sequential(nn.ReLU(), nn.ConvTranspose2d(2 * widths[0], outputs, 4, 2, 1))])
         for level, (fine, coarse) in enumerate(pairwise(widths), 2):
             innermost = level == len(widths)
-            # Statistics of one photo, not of a batch, so that a result never depends on the photos beside it.
-            norm = nn.Identity() if innermost else nn.GroupNorm(coarse, coarse)
-            self.down.append(nn.Sequential(nn.LeakyReLU(0.2), nn.Conv2d(fine, coarse, 4, 2, 1), norm))
+            after = nn.Identity() if innermost else norm(coarse, coarse)
+            self.down.append(nn.Sequential(nn.LeakyReLU(0.2), nn.Conv2d(fine, coarse, 4, 2, 1), after))
             grow = nn.ConvTranspose2d(coarse if innermost else 2 * coarse, fine, 4, 2, 1)
-            self.up.append(nn.Sequential(nn.ReLU(), grow, nn.GroupNorm(fine, fine)))
+            self.up.append(nn.Sequential(nn.ReLU(), grow, norm(fine, fine)))
 
     def forward(self, maps: Tensor) -> Tensor:
         skips = []
