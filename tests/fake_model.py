@@ -154,6 +154,9 @@ class Spotter(FakeCaptioner):
         super().__init__()
         self.searched, self.answer = [], answer
 
+    def alters(self, image, *, method="matched"):
+        return False
+
     def find(self, image, *, method="matched", side=None):
         import cv2
 

@@ -102,7 +102,7 @@ class Captioner:
         return Seen(prepared, embedding, self._findings(photo, prepared, method))
 
     def _findings(
-        self, photo: Image.Image, prepared: Prepared, way: Method, side: int | None = None
+        self, photo: Image.Image, prepared: Prepared | None, way: Method, side: int | None = None
     ) -> Findings | None:
         if self.detector is None:
             return None
@@ -113,8 +113,8 @@ class Captioner:
         facts = self.reader.read(seen.embedding, features) if self.reader and seen.embedding is not None else Facts({})
         if not (self.reader and self.folder.manifest.reader.surroundings):
             facts = replace(facts, visibility=seen.photo.visibility)
-        if seen.photo.restored and seen.photo.encoder == "match" and self.folder.has("gate") and facts.holds("rain"):
-            facts = replace(facts, strength=3)  # The gate restores only where rain hides the scene.
+        if seen.photo.hidden and facts.holds("rain"):
+            facts = replace(facts, strength=3)
         if seen.findings is None:
             return facts
         findings = Findings([], {}) if facts.graphic else seen.findings
@@ -131,9 +131,14 @@ class Captioner:
         if self.detector is None:
             raise UsageError(f"{self.folder.path} has no detector. Run `raincap train detector` first.")
         way, photo = Method(self.engine, method), self.read(image)
-        prepared = way.prepare(photo)
-        findings = None if prepared.blank else self._findings(photo, prepared, way, side)
+        prepared = None if method == "plain" else way.prepare(photo)
+        findings = None if is_blank(photo) else self._findings(photo, prepared, way, side)
         return findings.objects if findings else []
+
+    def alters(self, image: ImageSource, *, method: str = "matched") -> bool:
+        """Whether the method changes this photo for the detector. If not, `plain` finds the same things sooner."""
+        way = Method(self.engine, method)
+        return way.alters(way.prepare(self.read(image)))
 
     def read_weather(self, image: ImageSource) -> Facts:
         """The weather, night and the visibility alone. A blank frame, or a model with no reader, gives no tags."""

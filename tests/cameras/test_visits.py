@@ -3,9 +3,11 @@
 import io
 import json
 import os
+import threading
 import time
 from contextlib import closing
 from datetime import datetime
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -14,12 +16,15 @@ from conftest import until
 from fake_model import HEIGHT, WIDTH, Spotter, frame
 from matplotlib.path import Path as Polygon
 from PIL import Image
-from watchers import read_rows, watching
+from watchers import captions, read_rows, watching
 
 from raincap.cameras.config import CameraSettings
+from raincap.cameras.feeds import Look
 from raincap.cameras.loop import Watcher
-from raincap.cameras.sources import folders
-from raincap.video import caption_video
+from raincap.cameras.sources import folders, streams
+from raincap.cameras.sources.samples import Sample
+from raincap.cameras.visits import Tracker
+from raincap.video import caption_video, watch
 from raincap.video.zones import Zone
 
 DRIVE = {"drive": [[0.3, 0.6], [0.7, 0.6], [0.8, 1], [0.2, 1]]}
@@ -225,3 +230,104 @@ def test_fog_that_creeps_in_is_noticed_within_a_minute_live_and_in_a_recording(t
     ((at, _),) = alerts(of_clip(tmp_path, pictures, when="fog", refresh=0, sensitivity=0))
     _, fog = caption_video(Spotter(), tmp_path / "in/a.mp4", sensitivity=0)
     assert foggy - 5 < at < foggy + 60 and foggy - 5 < fog.start < foggy + 60 and fog.text == "yard fog"
+
+
+def test_a_slow_caption_holds_up_no_alert_of_a_live_camera(monkeypatch):
+    shown, captioning, release = [frame()], threading.Event(), threading.Event()
+
+    def samples(source):
+        while not source.stopped.wait(0.01):
+            yield Sample(source.name, [shown[0]])
+
+    class Slow(Spotter):
+        def ask(self, *arguments, **options):
+            captioning.set()
+            assert release.wait(60)
+            return super().ask(*arguments, **options)
+
+    monkeypatch.setattr(streams.Stream, "samples", samples)
+    with watching("rtsp://127.0.0.1/yard", model=Slow(), when=["person"]) as rows:
+        try:
+            assert captioning.wait(60)
+            shown[0] = frame(("person", 0.5, 0.9))
+            until(lambda: any("alerts" in row for row in rows))
+            assert captions(rows) == ["A person is in view."]
+        finally:
+            release.set()
+        until(lambda: "yard none" in captions(rows))
+
+
+def test_the_captioner_is_free_whenever_watch_yields(tmp_path):
+    class Noting(Spotter):
+        busy = False
+
+        def ask(self, *arguments, **options):
+            self.busy = True
+            time.sleep(0.05)
+            self.busy = False
+            return super().ask(*arguments, **options)
+
+    film(tmp_path / "in/a.mp4", [frame(), *(frame((name, 0.5, 0.9)) for name in ("person", "car") for _ in range(7))])
+    with closing(watch(model := Noting(), tmp_path / "in", backlog=True)) as live:
+        for _ in islice(live, 3):
+            time.sleep(0.02)
+            assert not model.busy
+
+
+class Scripted(Spotter):
+    """It finds what it is told to, wherever it is asked to look."""
+
+    def find(self, image, *, method="matched", side=None):
+        self.searched.append((method, side))
+        return self.things
+
+
+def visits_begun(looks, model=None, **more):
+    """Each look is its second, and the name, left edge and height of each thing that the detector then finds."""
+    tracker, model, begun, rng = Tracker({}), model or Scripted(), {}, np.random.default_rng(0)
+    for second, things in [(0, []), *looks]:
+        model.things = [
+            {"name": name, "score": 0.95, "box": [x, 0.5, x + tall / 3, 0.5 + tall]} for name, x, tall in things
+        ]
+        picture = rng.integers(256, size=(HEIGHT, WIDTH, 3), dtype=np.uint8)
+        sample, everywhere = Sample("", [picture], datetime.fromtimestamp(1e9 + second)), np.ones((30, 40), bool)
+        look = Look(sample, picture, everywhere, everywhere, changed=False, **more)
+        for track in tracker.follow(look, CameraSettings(source="rtsp://127.0.0.1/yard"), model):
+            begun.setdefault(track.visit.id, (second, track.kind))
+    return [*begun.values()]
+
+
+def test_a_visitor_who_is_once_taken_for_an_animal_or_found_twice_is_one_visit():
+    looks = [(1, [("person", 0.3, 0.2)]), (2, [("animal", 0.35, 0.2)]), (3, [("person", 0.4, 0.2)])]
+    looks += [(4, [("person", 0.45, 0.2), ("person", 0.5, 0.2)]), (5, [("person", 0.5, 0.2)])]
+    assert visits_begun(looks) == [(1, "person")]
+
+
+def test_a_dog_beside_a_visitor_and_a_far_car_are_visits_at_their_second_look():
+    there = [("person", 0.3, 0.2), ("animal", 0.34, 0.16), ("car", 0.8, 0.04)]
+    assert visits_begun([(1, there[:1]), (2, there), (3, there)]) == [(1, "person"), (3, "animal"), (3, "vehicle")]
+    assert visits_begun([(1, there[2:]), (2, []), (3, there[2:])]) == []
+
+
+def test_people_in_single_file_who_step_into_each_other_s_places_are_no_new_visits():
+    line = [[("person", 0.2 + 0.09 * (place + step), 0.1) for place in range(3)] for step in range(3)]
+    assert visits_begun([*enumerate(line, 1), (4, line[-1])]) == [(1, "person")] * 3
+
+
+def test_one_miss_among_skipped_frames_ends_no_visit_but_two_do():
+    person = [("person", 0.3, 0.2)]
+    assert visits_begun([(1, person), (4.5, []), (5.5, person)]) == [(1, "person")]
+    assert visits_begun([(1, person), (4.5, []), (5.5, []), (6.5, person)]) == [(1, "person"), (6.5, "person")]
+
+
+def test_the_restorer_is_used_only_while_it_helps_and_a_hurried_look_is_smaller():
+    model, helps = Scripted(), iter([False, True])
+    model.alters = lambda *_, **__: next(helps)
+    visits_begun([(5, []), (10, []), (15, [])], model, hurried=True)
+    assert model.searched == [("plain", None), ("plain", 408), ("matched", 408), ("matched", 408)]
+
+
+def test_a_passer_by_beside_a_slanted_zone_costs_no_search(tmp_path):
+    seconds = [[], *([each] for each in walk("person", (0.6, 0.3), (0.9, 0.4), 5))]
+    of_clip(tmp_path, seconds, model := Spotter(), zones=[[[0, 0.2], [1, 1], [0, 1]]], when="person")
+    assert model.searched == [(WIDTH, HEIGHT)]

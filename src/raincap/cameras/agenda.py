@@ -30,9 +30,15 @@ class Agenda:
 
     def __init__(self) -> None:
         self.ready: deque[tuple[Look, dict[Track, Box]]] = deque(maxlen=_MOST_READY)  # with those it is the best of
+        self._taken: tuple[Look, dict[Track, Box]] | None = None
         self._best: dict[Track, Best] = {}
         self._scene: Look | None = None
         self._since, self._until = 0.0, 0.0
+
+    @property
+    def pending(self) -> bool:
+        """A caption waits for the model, or is with it."""
+        return bool(self.ready or self._taken)
 
     def note_visitors(self, look: Look, visitors: Sequence[Track], changed: Sequence[Track]) -> None:
         now = look.sample.seconds
@@ -67,7 +73,12 @@ class Agenda:
             self._scene = None
         self.ready.extend(sorted(ripe.items(), key=lambda each: each[0].sample.seconds))
 
-    def take(self) -> tuple[Look, dict[Track, Box]]:
-        """Without its marks, which were reported when it was looked at."""
-        look, boxes = self.ready.popleft()
+    def take(self) -> Look:
+        self._taken = self.ready.popleft()
+        return self._taken[0]
+
+    def finish(self) -> tuple[Look, dict[Track, Box]]:
+        """The one that was taken. It comes without its marks, which were reported when it was looked at."""
+        assert self._taken
+        (look, boxes), self._taken = self._taken, None
         return replace(look, sample=replace(look.sample, marks=None)), boxes

@@ -6,14 +6,14 @@ import re
 import secrets
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from datetime import datetime
+from functools import partial
 from typing import Any
 
-from PIL import Image
-
 from raincap.cameras.agenda import Agenda
+from raincap.cameras.asking import Replies, ask
 from raincap.cameras.config import CameraSettings
 from raincap.cameras.feeds import Look
 from raincap.cameras.reports import Report, View, drawn, in_short
@@ -31,7 +31,7 @@ from raincap.model.request import Request
 from raincap.model.result import Caption
 from raincap.outputs.rows import Row, rounded, row_of
 from raincap.video.selection import WEATHER_EVERY, WeatherLog, same_words
-from raincap.video.zones import Box, crop
+from raincap.video.zones import Box
 
 GRACE = 30.0  # seconds for which a camera may be away before the rule "offline" is true
 
@@ -83,13 +83,18 @@ class Camera:
     def _rule_due(self) -> float:
         """When a rule that waits for its cool-down needs another caption."""
         times = (each.due for each in self._for_scenes if self._scores[each.rule.name] is not None)
-        return min((time for time in times if time is not None and not self.agenda.ready), default=math.inf)
+        return min((time for time in times if time is not None and not self.agenda.pending), default=math.inf)
+
+    def asking(self, look: Look) -> Callable[[], Replies]:
+        """What gets the replies for its caption."""
+        return partial(ask, self._captioner, look, self.settings, [each.rule for each in self._for_scenes])
 
     # The steps that give reports.
 
-    def look(self, look: Look) -> Iterator[Report]:
-        """It is quick, but for an upload: that has one row, for its caption and its alerts."""
+    def look(self, look: Look, replies: Callable[[], Replies] | None = None) -> Iterator[Report]:
+        """An upload has one row for its caption and its alerts, and so comes with its `replies`."""
         sample, now, changed = look.sample, look.sample.seconds, []
+        said = replies() if replies else None
         if sample.upload and abs(now - self._clock[0]) > LOST:  # Such a camera never shows that a visitor has gone.
             for trigger in (each for each in self._for_scenes if each.rule.condition in THINGS):
                 trigger.true = trigger.told = False
@@ -103,7 +108,8 @@ class Camera:
         urgent = look.fresh or now >= self._rule_due or self._has_turned(look)
         if sample.upload or (not self.tracking and (urgent or look.changed)):
             boxes = {each: each.thing["box"] for each in visitors if each in changed}
-            yield from self._captioned(look, boxes, changed, *self._visit_rules.fire(now))
+            said = said or self.asking(look)()
+            yield from self._captioned(look, said, boxes, changed, *self._visit_rules.fire(now))
             return
         self.agenda.note_visitors(look, visitors, changed)
         busy = visitors or (self._visit_rules.triggers and look.stirred.any())
@@ -113,9 +119,12 @@ class Camera:
         self.agenda.release(now)
         yield from self._in_short(sample, changed, *self._visit_rules.fire(now))
 
-    def caption(self) -> Iterator[Report]:
-        """Of the next look that is ready in the agenda."""
-        yield from self._captioned(*self.agenda.take(), [], [], Owed())
+    def caption(self, replies: Callable[[], Replies]) -> Iterator[Report]:
+        """Of the look that was last taken from the agenda."""
+        look, boxes = self.agenda.finish()
+        if look.sample.start is not None:  # A clip has stood still meanwhile.
+            self._clock = self._clock[0], time.monotonic()
+        yield from self._captioned(look, replies(), boxes, [], [], Owed())
 
     def tick(self) -> Iterator[Report]:
         """What is due by the clock alone: the end of a cool-down, or of a visit that no more is heard of."""
@@ -155,10 +164,16 @@ class Camera:
         yield from self._with_visits(report, visits, changed, sample)
 
     def _captioned(
-        self, look: Look, boxes: Mapping[Track, Box], changed: list[Track], fired: list[str], told: Owed
+        self,
+        look: Look,
+        replies: Replies,
+        boxes: Mapping[Track, Box],
+        changed: list[Track],
+        fired: list[str],
+        told: Owed,
     ) -> Iterator[Report]:
         sample = look.sample
-        result, answers, scores = self._ask(look)
+        result, answers, scores = self._take_in(look, replies)
         fired = sorted([*fired, *self._judge(scores, sample.seconds)], key=[*self._scores].index)
         # In the whole frame, a visitor may be too small for the caption.
         named = {kind for kind in THINGS if result.tags.get(kind, 0) >= THRESHOLD}
@@ -192,7 +207,7 @@ class Camera:
             picture = drawn(sample, [visit.box]) if sample and not visit.ended else None
             yield replace(self.note(event), visit=visit, picture=picture)
 
-    # Asking the model, and judging its answers.
+    # Judging what the model says.
 
     def _has_turned(self, look: Look) -> bool:
         """Whether the weather or a taught state is new, or the weather would now turn a rule."""
@@ -204,26 +219,18 @@ class Camera:
         flips = (t.true != t.holds_at(tags[t.rule.condition]) for t in self._for_scenes if t.rule.condition in tags)
         return turned or any(flips) or before != self._states.likeliest
 
-    def _ask(self, look: Look) -> tuple[Caption, dict[str, Caption], dict[str, float | None]]:
+    def _take_in(self, look: Look, replies: Replies) -> tuple[Caption, dict[str, Caption], dict[str, float | None]]:
         """The caption, the answers, and the score of each rule about the scene."""
-        settings, scores = self.settings, {}
-        photo = self._weather.to_tell(look.frame, look.sample.burst[0], look.sample.seconds)
-        result, *replies = self._put(photo, Request(settings.prompt, settings.detail), *settings.asked)
-        result = rounded(replace(result, tags={**result.tags, **self._weather.facts.tags}))
-        answers = dict(zip(settings.asked, replies, strict=True))
+        weather, result, answers, in_zones = replies
+        result, scores = rounded(replace(result, tags={**result.tags, **weather.tags})), {}
+        self._weather.told(weather, look.sample.seconds)
         self._states.tell(look.sample.photo)
         for rule in (each.rule for each in self._for_scenes):
-            seen = answers.get(rule.condition, result)
-            if rule.zone:
-                question = rule.condition if rule.is_question else None
-                (seen,) = self._put(crop(photo, settings.box_of(rule.zone)), question)
-                answers |= {rule.name: seen} if question else {}
+            seen = in_zones.get(rule.name) or answers.get(rule.condition, result)
+            answers = answers | {rule.name: seen} if rule.zone and rule.is_question else answers
             # A dead picture says neither that the flood is over nor that it is not.
             scores[rule.name] = None if result.blank or seen.blank else self._score(rule, seen)
         return result, answers, scores
-
-    def _put(self, photo: Image.Image, *prompts: Request | str | None) -> list[Caption]:
-        return [rounded(each) for each in self._captioner.ask(photo, list(prompts), method=self.settings.method)]
 
     def _score(self, rule: Rule, seen: Caption) -> float | None:
         """None if it cannot be told. A model that gives no probability is taken at its word."""

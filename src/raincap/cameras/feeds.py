@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,6 +18,7 @@ from raincap.cameras.sources.folders import Folder
 from raincap.cameras.sources.samples import Event, Mark, Sample
 from raincap.media.filters import Map
 from raincap.video.frames import Picture
+from raincap.video.recordings import BURST_FRAMES
 from raincap.video.scenes import ChangeDetector, Scene
 from raincap.video.selection import Selector
 from raincap.video.zones import Cells
@@ -40,6 +41,7 @@ class Look:
     stirred: Cells  # since the last look
     changed: bool  # The scene is new.
     fresh: bool = False  # It is the first, an upload, or due for a refresh.
+    hurried: bool = False  # Others wait behind it.
 
 
 Item = Look | Event | Exception  # An exception says that the feed has given up.
@@ -50,7 +52,7 @@ class FairQueue:
 
     def __init__(self) -> None:
         self._queues: dict[str, list[Item]] = {}  # in the order of their turns
-        self._changed = threading.Condition()
+        self._changed, self._woken = threading.Condition(), False
         self._warned: set[str] = set()
 
     def put(self, camera: str, item: Item) -> None:
@@ -74,11 +76,21 @@ class FairQueue:
     def has(self, camera: str) -> bool:
         return bool(self._queues.get(camera))
 
-    def take(self, timeout: float) -> tuple[str, Item] | None:
+    def wake(self) -> None:
+        """Make `take` return, now or when it is next called."""
         with self._changed:
-            if not self._changed.wait_for(lambda: any(self._queues.values()), timeout):
+            self._woken = True
+            self._changed.notify()
+
+    def take(self, timeout: float, but: Container[str] = ()) -> tuple[str, Item] | None:
+        def first() -> str | None:
+            return next((name for name, queue in self._queues.items() if queue and name not in but), None)
+
+        with self._changed:
+            self._changed.wait_for(lambda: self._woken or first() is not None, timeout)
+            self._woken = False
+            if (camera := first()) is None:
                 return None
-            camera = next(name for name, queue in self._queues.items() if queue)
             item = self._queues[camera].pop(0)
             if isinstance(item, Look):
                 self._queues[camera] = self._queues.pop(camera)
@@ -121,7 +133,7 @@ class Feed(threading.Thread):
         settings, last, seconds, stale = None, None, -math.inf, math.inf
         with closing(self.source.samples()) as samples:
             for sample in samples:
-                self.latest, scene = sample, Scene(sample.burst)
+                self.latest, burst = sample, sample.burst
                 if settings is not self.settings:
                     settings, last = self.settings, None
                     selector, near = Selector(settings), _near_zones(settings)
@@ -129,23 +141,30 @@ class Feed(threading.Thread):
                     motion = ChangeDetector(sensitivity=settings.sensitivity, ignore=settings.ignore)
                 fresh = last is None or sample.upload or time.monotonic() >= stale
                 due, seconds = not seconds <= sample.seconds < self._due, sample.seconds  # A clock may be set back.
-                stirred = motion.stirred(scene, last, near) if last and self.tracking else np.zeros_like(near)
+                # Every second frame of a full burst shows what stirs as well as all do, for half the work.
+                glance = Scene(burst[::2] if self.tracking and len(burst) >= BURST_FRAMES else burst)
+                stirred = motion.stirred(glance, last, near) if last and self.tracking else np.zeros_like(near)
+                if self.tracking and not (fresh or due or stirred.any()):
+                    continue
+                scene = glance if len(glance.history) == len(burst) else Scene(burst)
                 if fresh:
                     selector.forget()
-                changed = (fresh or due or stirred.any() or not self.tracking) and selector.is_new(scene)
-                if changed:
+                if changed := selector.is_new(scene):
                     stale = time.monotonic() + (settings.refresh or math.inf)
                 if changed or due or stirred.any():
-                    last, self._due = scene, math.inf
+                    last, self._due = glance, math.inf
                     self._served.clear()
-                    picture = replace(sample, burst=[selector.picture(sample.burst, scene)])
-                    self._put(Look(picture, sample.burst[0], scene.cells[near], stirred, changed, fresh))
+                    picture = replace(sample, burst=[selector.picture(burst, scene)])
+                    self._put(Look(picture, burst[0], scene.cells[near], stirred, changed, fresh))
                     while isinstance(self.source, Folder) and not self._served.wait(0.2):
                         if self.source.stopped.is_set():
                             return
 
 
 def _near_zones(settings: CameraSettings) -> Cells:
-    boxes = (zone.box for zone in settings.zones)
-    zones = [(left, max(0, top - _BODY), right, bottom) for left, top, right, bottom in boxes]
-    return ChangeDetector(zones=zones, ignore=settings.ignore).watched
+    """Where someone whose feet are in a zone may show."""
+    inside, counted = ChangeDetector(zones=settings.zones).watched, ChangeDetector(ignore=settings.ignore).watched
+    near = inside.copy()
+    for up in range(1, math.ceil(_BODY * len(inside)) + 1):
+        near[:-up] |= inside[up:]
+    return near & counted

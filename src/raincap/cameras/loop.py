@@ -1,18 +1,22 @@
-"""The one loop, of `raincap watch` and of `watch()`: take a camera's turn at the model, and report."""
+"""The one loop, of `raincap watch` and of `watch()`: take a camera's turn at the model, and report.
+
+A caption takes ten times as long as a look for visitors, so a second thread asks for those, one at a time.
+"""
 
 import logging
-import math
 import os
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
+from concurrent import futures
 from contextlib import closing
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
+from raincap.cameras.asking import Replies, give_way
 from raincap.cameras.camera import Camera
 from raincap.cameras.config import CameraSettings, validated
-from raincap.cameras.feeds import SECOND_CHANCE, FairQueue, Feed, Look
+from raincap.cameras.feeds import SECOND_CHANCE, FairQueue, Feed, Item, Look
 from raincap.cameras.reports import Report, View
 from raincap.cameras.sources import check_source, kind_of
 from raincap.cameras.sources.folders import Folder
@@ -21,11 +25,17 @@ from raincap.captioner import Captioner
 from raincap.errors import ImageError, RaincapError, UsageError
 from raincap.model.result import Caption
 
-MOST_LOOKING = 5.0  # seconds for which looks may keep a caption waiting
+PATIENCE = 30.0  # seconds for which a visit's caption gives way to looks and to uploads
 
 Recall = Callable[[str], tuple[Mapping[str, Any], Mapping[str, Mark] | None]]
 
 _log = logging.getLogger(__name__)
+
+
+class Asked(NamedTuple):
+    camera: Camera
+    look: Look
+    replies: futures.Future[Replies]
 
 
 class Watcher:
@@ -38,48 +48,82 @@ class Watcher:
         self._feeds: dict[str, Feed] = {}
         self._states: dict[str, Mapping[str, Any]] = {}
         self._captions = 0
+        self._uploads: dict[str, Look] = {}  # that wait for their captions
+        self._held: set[str] = set()  # Folders drop nothing: each waits until its last look is wholly dealt with.
+        self._wanted: dict[str, float] = {}  # since when each camera has waited for a caption
         for name, settings in cameras.items():
             self._states[name], marks = recall(name)
             self._feeds[name] = Feed(name, settings, self._queue, marks)
 
-    def reports(self, captioner: Captioner, count: int | None = None, *, wait: bool = True) -> Iterator[Report]:
+    def reports(
+        self, captioner: Captioner, count: int | None = None, *, wait: bool = True, overlap: bool = True
+    ) -> Iterator[Report]:
         """Go on until `stop`, or for `count` captions. If every camera is given up, raise the last one's error.
 
         A refused login is waited out instead, unless nothing has come yet and there is a `count` or no `wait`.
+        Without `overlap`, the captioner is idle whenever a report is yielded.
         """
         for name, feed in self._feeds.items():
             self._cameras[name] = Camera(name, feed.settings, self._states[name], captioner)
             feed.tracking = self._cameras[name].tracking
             feed.start()
-        turns, wanted_since = [*self._cameras.values()], math.inf  # for a caption
-        while not self._stopping and (count is None or self._captions < count):
-            waiting = [each for each in turns if each.agenda.ready]
-            wanted_since = min(wanted_since, time.monotonic()) if waiting else math.inf
-            overdue = time.monotonic() - wanted_since > MOST_LOOKING
-            match None if overdue else self._queue.take(0 if waiting else 0.2):
-                case name, Look() as look:
+        asked, overlap = None, overlap and captioner.detector is not None
+        with futures.ThreadPoolExecutor(1, "raincap-captions", give_way if overlap else None) as model:
+            while not self._stopping and (count is None or self._captions < count):
+                asked = asked or self._ask_next(model)
+                if asked and (asked.replies.done() or not overlap):
+                    yield from self._finish(asked)
+                    asked = None
+                elif taken := self._queue.take(0.2, but=self._held):
+                    yield from self._serve(*taken, patient=self._captions > 0 or (wait and count is None))
+                for name, camera in self._cameras.items():
+                    if not (self._queue.has(name) or name in self._held):
+                        yield from camera.tick()
+
+    @property
+    def _looks_wait(self) -> bool:
+        return any(map(self._queue.has, self._cameras.keys() - self._held))
+
+    def _serve(self, name: str, item: Item, *, patient: bool) -> Iterator[Report]:
+        camera = self._cameras[name]
+        match item:
+            case Look():
+                self.failures.pop(name, None)
+                camera.settings = self._feeds[name].settings
+                if isinstance(self._feeds[name].source, Folder):
+                    self._held.add(name)
+                if item.sample.upload:  # Its camera's state changes only with its row, so a kill loses no alert.
+                    self._uploads[name] = item
+                else:
+                    look = replace(item, hurried=self._looks_wait)
+                    yield from self._attempt(camera, camera.look(look), item.sample)
+            case Event():
+                if item.kind == "online":
                     self.failures.pop(name, None)
-                    camera = self._cameras[name]
-                    camera.settings = self._feeds[name].settings
-                    yield from self._attempt(camera, camera.look(look), look.sample)
-                    while camera.agenda.ready and isinstance(self._feeds[name].source, Folder):  # It drops nothing.
-                        yield from self._attempt(camera, camera.caption(), look.sample)
-                    self._feeds[name].served(camera.due)
-                case name, Event() as event:
-                    if event.kind == "online":
-                        self.failures.pop(name, None)
-                    yield self._cameras[name].note(event)
-                case name, Exception() as error:
-                    patient = self._captions > 0 or (wait and count is None)
-                    yield from self._give_up(self._cameras[name], error, wait=patient)
-                case None if waiting:
-                    camera, wanted_since = waiting[0], math.inf
-                    turns = [*(each for each in turns if each is not camera), camera]
-                    yield from self._attempt(camera, camera.caption(), camera.agenda.ready[0][0].sample)
-                    self._feeds[camera.name].served(camera.due)
-            for camera in self._cameras.values():
-                if not self._queue.has(camera.name):
-                    yield from camera.tick()
+                yield camera.note(item)
+            case Exception():
+                yield from self._give_up(camera, item, wait=patient)
+
+    def _ask_next(self, model: futures.Executor) -> Asked | None:
+        """For the camera that has waited longest. While looks wait too, only if that is long."""
+        waiting = [name for name, camera in self._cameras.items() if camera.agenda.ready or name in self._uploads]
+        self._wanted = {name: self._wanted.get(name, time.monotonic()) for name in waiting}
+        waited = {name: time.monotonic() - self._wanted[name] + PATIENCE * (name in self._uploads) for name in waiting}
+        if not waited or (self._looks_wait and max(waited.values()) < PATIENCE):
+            return None
+        name = max(waited, key=waited.__getitem__)
+        camera, _ = self._cameras[name], self._wanted.pop(name)
+        look = camera.agenda.take() if camera.agenda.ready else self._uploads[name]
+        replies = model.submit(camera.asking(look))
+        replies.add_done_callback(lambda _: self._queue.wake())
+        return Asked(camera, look, replies)
+
+    def _finish(self, asked: Asked) -> Iterator[Report]:
+        camera, look, replies = asked
+        if self._uploads.get(camera.name) is look:
+            del self._uploads[camera.name]
+            return self._attempt(camera, camera.look(look, replies.result), look.sample)
+        return self._attempt(camera, camera.caption(replies.result), look.sample)
 
     def view(self, camera: str) -> View | None:
         """The latest frame, changed or not. None until there is one. Any thread may ask."""
@@ -113,6 +157,12 @@ class Watcher:
         except ImageError as error:
             _log.warning("%s: %s", sample.source, error)
             yield camera.note(Event("error", sample.source, {"error": str(error)}, sample.marks))
+        name, feed = camera.name, self._feeds[camera.name]
+        if not isinstance(feed.source, Folder):
+            feed.served(camera.due)
+        elif name in self._held and not (camera.agenda.pending or name in self._uploads):
+            self._held.remove(name)
+            feed.served(camera.due)
 
     def _give_up(self, camera: Camera, error: Exception, *, wait: bool) -> Iterator[Report]:
         source = self._feeds[camera.name].source.name
@@ -161,6 +211,6 @@ def watch(
     check_source(address)
     settings = validated(CameraSettings, {"insecure": not verify, **options, "source": address})
     with closing(Watcher({kind_of(address).name_of(address): settings})) as watcher:
-        for report in watcher.reports(captioner, wait=False):
+        for report in watcher.reports(captioner, wait=False, overlap=False):
             if report.news and report.sample and report.caption:
                 yield LiveCaption(report.sample.time, report.sample.source, report.caption, report.sample.start)

@@ -13,7 +13,6 @@ from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from functools import partial
 from itertools import product
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -33,16 +32,18 @@ LOST = 10.0  # seconds with no look, after which whoever is there is someone els
 RESTART = 60.0  # the same across a restart
 SETTLED = {"vehicle": 60.0, "person": 600.0, "animal": 600.0}  # seconds in one place, after which it is a fixture
 
-_A_WHILE = 5.0  # seconds
+_A_WHILE, _SAME_WEATHER = 5.0, 10.0  # seconds
 _ALIKE = 0.85  # correlation
 _SAME_PLACE = 0.7  # overlap
 _SPEEDS = {"person": 1.0, "animal": 2.0, "vehicle": 3.0}  # its own sizes a second, by which a track may stray
 _TURNING, _UNSEEN = 0.5, 0.2  # the costs to a track, in its own sizes, of stopping short and of a second unseen
-_SURE = 0.85  # A thing with a lower score must be found twice, where there is a second look to be had.
+_DOUBTFUL = 0.3  # the cost to a track that has been found only once
+_SURE, _SMALL = 0.85, 0.07  # a score, and a share of the frame
 _NEAR = 0.03  # of the frame. A visit goes on this far outside its zone, for someone who loiters at the edge.
 _INSIDE = 0.4  # of a box
 _MARGIN, _LEAST_REGION = 0.1, 0.45  # of the frame's height
 _LEAST_SIDE, _FULL_SIDE = 320, 544  # pixels at the detector
+_HURRIED = 0.75  # of those, while other cameras wait. It halves the work, and errs a little more.
 _EDGE = 0.015  # of a region
 
 
@@ -93,7 +94,7 @@ class Track:
             self.velocity = (_feet(thing) - _feet(self.thing)) / (now - self.seen)
         if not self.grey or overlaps(np.array([thing["box"]]), np.array([self.rest[1]])).item() < _SAME_PLACE:
             self.rest = now, thing["box"]
-        self.thing, self.seen, self.grey, self.sure = thing, now, grey, True
+        self.thing, self.seen, self.grey = thing, now, grey
 
 
 class Tracker:
@@ -107,6 +108,7 @@ class Tracker:
         ]
         self._known, self._started = "fixtures" in state, datetime.now().astimezone()
         self._past: deque[tuple[float, Image.Image]] = deque()  # from a while ago to the last look
+        self._checked, self._restoring = -math.inf, True
 
     @property
     def visitors(self) -> list[Track]:
@@ -132,20 +134,34 @@ class Tracker:
         changed = self.lose(now, settings)
         moved = [track.thing["box"] for track in self.tracks if (track.visit or track.zones) and track.seen != now]
         boxes = [*_stirred_box(look), *moved] if self._past else [WHOLE]
-        found = _search(photo, boxes, partial(captioner.find, method=settings.method))
+        found = _search(photo, boxes, partial(self._find, captioner, settings.method, look))
         only_look = settings.every >= GONE or (look.sample.start is None and kind_of(settings.source) is Folder)
-        for thing in self._continued(self._not_fixtures(found, grey, look), now, grey):
+        last = self._past[-1][0] if self._past else now
+        new = self._continued(self._not_fixtures(found, grey, look), now, last, grey)
+        for thing in new:
             if look.sample.upload or not self._past or _stirs(look, thing["box"]):
                 self.tracks.append(track := Track(thing, now))
                 track.move(thing, now, grey)
-                track.sure = only_look or thing["score"] >= _SURE
+                # Beside a visitor, it may be a part of them, or the same one taken for another kind.
+                beside = any(each.cost(thing, now, last, grey.size) < math.inf for each in self.visitors)
+                track.sure = only_look or (_is_plain(thing) and not beside)
         self._past.append((now, grey))
         self._known = True
         changed += [track for track in self.tracks if track.seen == now and _enters(track, settings)]
         settled = [track for track in self.tracks if track.grey and now - track.rest[0] >= SETTLED[track.kind]]
         self.fixtures += [track.thing for track in settled]
         gone = [track for track in self.tracks if now - (track.inside if track.visit else track.seen) >= GONE]
+        # Where frames were skipped, one look that misses a visitor is not enough.
+        gone = [track for track in gone if only_look or not track.visit or track.inside < last]
         return changed + self._end([*settled, *gone])
+
+    def _find(self, captioner: Captioner, method: str, look: Look, region: Image.Image, side: int) -> list[Object]:
+        """The restorer is a third of a look's cost. Where it was of no use just now, it is left out."""
+        if abs(look.sample.seconds - self._checked) >= _SAME_WEATHER:
+            self._checked, self._restoring = look.sample.seconds, captioner.alters(region, method=method)
+        side = round(side * _HURRIED) if look.hurried and self._past else side
+        method = method if self._restoring else "plain"
+        return captioner.find(region, method=method, side=side if side < _FULL_SIDE else None)
 
     def lose(self, now: float, settings: CameraSettings) -> list[Track]:
         """End the visits that there has been no look at for long, as when a camera uploads no more."""
@@ -185,18 +201,40 @@ class Tracker:
         self.fixtures += (still := [*filter(was_there, new)])
         return [thing for thing in new if thing not in still]
 
-    def _continued(self, things: list[Object], now: float, grey: Image.Image) -> list[Object]:
+    def _continued(self, things: list[Object], now: float, last: float, grey: Image.Image) -> list[Object]:
         """Give each track the thing that is nearest to where it was heading. Returns the rest."""
-        pairs = [(track, thing) for track, thing in product(self.tracks, things) if _same_kind(track.thing, thing)]
-        left, taken, last = list(things), set(), self._past[-1][0] if self._past else now
-        for cost, track, thing in sorted(
-            ((t.cost(each, now, last, grey.size), t, each) for t, each in pairs), key=itemgetter(0)
-        ):
-            if cost < math.inf and track not in taken and thing in left:
-                taken.add(track)
-                left.remove(thing)
-                track.move(thing, now, grey)
-        return left
+        costs = {
+            (track, at): track.cost(thing, now, last, grey.size) + _DOUBTFUL * (not track.sure)
+            for track, (at, thing) in product(self.tracks, enumerate(things))
+            if _same_kind(track.thing, thing)
+        }
+        pairs = sorted((pair for pair in costs if costs[pair] < math.inf), key=costs.__getitem__)
+        owners: dict[int, Track] = {}
+        for track, at in pairs:
+            if at not in owners and track not in owners.values():
+                owners[at] = track
+
+        def make_room(visitor: Track, tried: set[int]) -> bool:
+            """In a group, the nearest pairs may leave one visitor with nothing, and one of them as a newcomer."""
+            for at in (at for track, at in pairs if track is visitor and at not in tried):
+                tried.add(at)
+                if at not in owners or (owners[at].visit and make_room(owners[at], tried)):
+                    owners[at] = visitor
+                    return True
+            return False
+
+        for visitor in [each for each in self.visitors if each.seen == last and each not in owners.values()]:
+            make_room(visitor, set())
+        for at, track in owners.items():
+            track.sure |= track.seen == last or _is_plain(things[at])
+            track.move(things[at], now, grey)
+        return [thing for at, thing in enumerate(things) if at not in owners]
+
+
+def _is_plain(thing: Object) -> bool:
+    """Anything else must be found in two looks running, where there is a second look to be had."""
+    left, top, right, bottom = thing["box"]
+    return thing["score"] >= _SURE and max(right - left, bottom - top) >= _SMALL
 
 
 def _enters(track: Track, settings: CameraSettings) -> bool:
@@ -225,7 +263,7 @@ def _search(photo: Image.Image, boxes: Sequence[Box], find: Callable[..., list[O
         side = max(_LEAST_SIDE, round(_FULL_SIDE * size.prod() ** 0.5))
         whole: list[Object] = []
         cut: list[Object] = []
-        for thing in find(crop(photo, region), side=side if side < _FULL_SIDE else None):
+        for thing in find(crop(photo, region), side):
             box = np.reshape(thing["box"], (2, 2))
             is_cut = ((box[0] < _EDGE) & (corner > _EDGE) | (box[1] > 1 - _EDGE) & (corner + size < 1 - _EDGE)).any()
             placed = Object(

@@ -44,6 +44,7 @@ class Prepared:
     visibility: float | None = None  # the mean of the estimated T
     blank: bool = False  # There is nothing to see.
     restored: bool = False
+    hidden: bool = False  # The gate chose to restore it, which it does only where rain hides the scene.
 
 
 class Method:
@@ -63,7 +64,9 @@ class Method:
         layers = engine.restore(restorer, rainy := within(photo, side))
         visibility = float(layers.transmission.mean())
         if self._helps(rainy, layers):
-            return Prepared(engine.enlarge(layers.restored, side), encoder, visibility, blank, restored=True)
+            gated = self.name == "matched" and engine.folder.has("gate")
+            pixels = engine.enlarge(layers.restored, side)
+            return Prepared(pixels, encoder, visibility, blank, restored=True, hidden=gated)
         # A model with no gate has not trained its source encoder on photos as they came.
         return Prepared(to_square(photo, side), encoder if engine.folder.has("gate") else "clear", visibility, blank)
 
@@ -86,10 +89,13 @@ class Method:
                 features.update(zip(batch, self.engine.encode(encoder, pixels), strict=True))
         return np.stack([features[number] for number in range(len(photos))])
 
-    def for_detector(self, photo: Image.Image, prepared: Prepared, side: int | None = None) -> np.ndarray:
+    def for_detector(self, photo: Image.Image, prepared: Prepared | None, side: int | None = None) -> np.ndarray:
         """The detector sees what the encoder sees, but in the photo's own shape."""
         side = side or round(self.engine.folder.manifest.detector.side * _DETECTOR_SIDES[self.engine.speed])
-        return to_input(photo, side, prepared.pixels if prepared.restored or self.name == "normalised" else None)
+        return to_input(photo, side, prepared.pixels if prepared and self.alters(prepared) else None)
+
+    def alters(self, prepared: Prepared) -> bool:
+        return prepared.restored or self.name == "normalised"
 
     def features(self, photo: Image.Image) -> np.ndarray:
         """[1, L, D]."""

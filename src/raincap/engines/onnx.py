@@ -168,7 +168,7 @@ class OnnxEngine(Engine):
         )
 
     def _once(self, key: object, load: Callable[[], Session]) -> Session:
-        with self._loading:
-            if key not in self._sessions:
-                self._sessions[key] = load()
-            return self._sessions[key]
+        if key not in self._sessions:  # One that is loaded does not wait for another thread's loading.
+            with self._loading:
+                self._sessions[key] = self._sessions.get(key) or load()
+        return self._sessions[key]

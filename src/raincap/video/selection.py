@@ -16,7 +16,7 @@ from raincap.media.filters import dilate, enlarge
 from raincap.video.frames import Picture
 from raincap.video.scenes import FEWEST_FRAMES, ChangeDetector, Scene, ranked
 
-WEATHER_EVERY = 30.0  # seconds
+WEATHER_EVERY = 40.0  # seconds
 
 _WAVERING = 0.1  # A probability that crosses the threshold by a smaller step is no news.
 _MOST_DRIFT = 1.3
@@ -78,14 +78,19 @@ class WeatherLog:
         pairs = [(now, told[tag]) for tag, now in self.facts.tags.items() if tag in told]
         return any((now >= THRESHOLD) != (then >= THRESHOLD) and abs(now - then) >= _WAVERING for now, then in pairs)
 
-    def to_tell(self, frame: Picture, combined: Picture, seconds: float) -> Image.Image:
-        """The picture to caption. That is the frame as it came, if the weather has gone with the streaks."""
-        photo, clean = Image.fromarray(frame), Image.fromarray(combined)
-        self.facts = self._told = self._captioner.read_weather(photo)
-        self.read_at = seconds
-        if combined is frame or self.facts.weather == FAIR:
-            return clean
-        return clean if self._captioner.read_weather(clean).weather == self.facts.weather else photo
+    def told(self, facts: Facts, seconds: float) -> None:
+        """A caption has told this weather. It may be of an earlier frame than the last that was read."""
+        self._told = facts
+        if not seconds < self.read_at <= seconds + WEATHER_EVERY:
+            self.facts, self.read_at = facts, seconds
+
+
+def with_its_weather(captioner: Captioner, frame: Picture, combined: Picture) -> tuple[Image.Image, Facts]:
+    """The picture to caption, and its weather. That is the frame as it came, if the weather went with the streaks."""
+    photo, clean = Image.fromarray(frame), Image.fromarray(combined)
+    facts = captioner.read_weather(photo)
+    stays = combined is frame or facts.weather == FAIR or captioner.read_weather(clean).weather == facts.weather
+    return clean if stays else photo, facts
 
 
 def same_words(one: str, other: str) -> bool:

@@ -17,7 +17,7 @@ from raincap.model.result import Caption
 from raincap.video.frames import VideoError
 from raincap.video.recordings import VideoFile, bursts
 from raincap.video.scenes import Scene
-from raincap.video.selection import Selector, VideoOptions, WeatherLog, same_words
+from raincap.video.selection import Selector, VideoOptions, WeatherLog, same_words, with_its_weather
 
 _BATCH = 8
 _SAME_VIEW = 0.8  # the correlation of two layouts
@@ -74,8 +74,9 @@ def caption_video(
         try:
             for begins, end, burst in bursts(video.frames(start), asked.every):
                 if selector.is_new(scene := Scene(burst)) or weather.turned(burst[0], begins):
-                    photo = weather.to_tell(burst[0], selector.picture(burst, scene), begins)
-                    starts.append((begins, View(scene.layout(), dict(weather.facts.places))))
+                    photo, facts = with_its_weather(captioner, burst[0], selector.picture(burst, scene))
+                    weather.told(facts, begins)
+                    starts.append((begins, View(scene.layout(), dict(facts.places))))
                     yield photo
                 if on_progress:
                     on_progress(end)

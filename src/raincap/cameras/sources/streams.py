@@ -3,6 +3,7 @@
 import errno
 import logging
 import math
+import random
 import sys
 import time
 from collections import deque
@@ -140,11 +141,12 @@ class Stream(Source):
         """A sample in each span of `every` seconds, and one of the last frames if they came after it."""
         recent: deque[Arrival] = deque(maxlen=BURST_FRAMES)
         every, span, unseen = self._options.every, None, False
+        phase = random.random() * every * live  # So that cameras do not all want the model at the same instant.
         for moment, frame in frames:
             recent.append((moment, frame))
-            if not (unseen := moment // every == span):
+            if not (unseen := (moment + phase) // every == span):
                 yield from self._sample(recent)
-                span = (time.monotonic() if live else moment) // every
+                span = ((time.monotonic() if live else moment) + phase) // every
         if unseen:
             yield from self._sample(recent)
 
