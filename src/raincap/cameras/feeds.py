@@ -141,18 +141,19 @@ class Feed(threading.Thread):
                     motion = ChangeDetector(sensitivity=settings.sensitivity, ignore=settings.ignore)
                 fresh = last is None or sample.upload or time.monotonic() >= stale
                 due, seconds = not seconds <= sample.seconds < self._due, sample.seconds  # A clock may be set back.
-                # Every second frame of a full burst shows what stirs as well as all do, for half the work.
+                # Most samples show nothing new, which every second frame of a full burst can tell for half the work.
                 glance = Scene(burst[::2] if self.tracking and len(burst) >= BURST_FRAMES else burst)
-                stirred = motion.stirred(glance, last, near) if last and self.tracking else np.zeros_like(near)
-                if self.tracking and not (fresh or due or stirred.any()):
+                if last and self.tracking and not (fresh or due or motion.stirred(glance, last[0], near).any()):
                     continue
                 scene = glance if len(glance.history) == len(burst) else Scene(burst)
+                stirred = motion.stirred(scene, last[1], near) if last and self.tracking else np.zeros_like(near)
                 if fresh:
                     selector.forget()
-                if changed := selector.is_new(scene):
+                changed = (fresh or due or stirred.any() or not self.tracking) and selector.is_new(scene)
+                if changed:
                     stale = time.monotonic() + (settings.refresh or math.inf)
                 if changed or due or stirred.any():
-                    last, self._due = glance, math.inf
+                    last, self._due = (glance, scene), math.inf
                     self._served.clear()
                     picture = replace(sample, burst=[selector.picture(burst, scene)])
                     self._put(Look(picture, burst[0], scene.cells[near], stirred, changed, fresh))

@@ -82,7 +82,7 @@ class ChangeDetector:
         if not self.watched.any():
             raise UsageError("the ignored zones leave nothing to watch.")
         self._inside = inside = self.watched.repeat(2, 0).repeat(2, 1)  # the same in fine cells
-        self._blobs = lru_cache(2)(lambda scene: _blobs(scene.fine, inside))  # The earlier scene is seldom a new one.
+        self._blobs = lru_cache(4)(lambda scene: _blobs(scene.fine, inside))  # The earlier scene is seldom a new one.
 
     def changed(self, scene: Scene, earlier: Scene) -> bool:
         """Either the pattern of a wide area is new, or a small figure has come or gone."""
