@@ -50,7 +50,10 @@ def load(
 
 
 class Captioner:
-    """Says what is in photos. Get one from `raincap.load`, and use it from one thread at a time."""
+    """Says what is in photos. Get one from `raincap.load`, and use it from one thread at a time.
+
+    Only the parts for a camera, such as `find`, may run beside another thread's caption.
+    """
 
     def __init__(self, folder: ModelFolder, device: str, speed: Speed = "balanced", engine: str = "auto") -> None:
         self.folder, self.speed = folder, speed
