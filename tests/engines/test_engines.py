@@ -4,6 +4,8 @@ import itertools
 import shutil
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -224,3 +226,24 @@ def test_captioning_and_restoring_import_no_torch(folder, scenes):
         [sys.executable, "-c", f"import sys, raincap; {program}; print(*sys.modules)"], capture_output=True, text=True
     )
     assert {"onnxruntime", "torch", "transformers"} & set(done.stdout.split()) == {"onnxruntime"}, done.stderr
+
+
+def test_two_threads_load_each_network_once_and_never_at_the_same_time(folder, monkeypatch):
+    loading, loads = [], []
+
+    def slowly(load):
+        def noting(*arguments, **options):
+            loading.append(load)
+            loads.append(len(loading))
+            time.sleep(0.1)
+            loading.pop()
+            return load(*arguments, **options)
+
+        return noting
+
+    monkeypatch.setattr("raincap.engines.torch.load_backbone", slowly(load_backbone))
+    monkeypatch.setattr(Dinov2Model, "from_pretrained", slowly(Dinov2Model.from_pretrained))
+    engine, pixels = TorchEngine(folder, CPU), np.zeros((1, 3, 28, 28), np.float32)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda use: use(), [lambda: engine.restorer("match"), lambda: engine.dino_states(pixels)] * 2))
+    assert loads == [1, 1]

@@ -1,9 +1,10 @@
 """What an engine does: it runs one model's networks, with arrays in and arrays out, and decides nothing."""
 
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from raincap.model.sentences import Sentence
 RestorerName = Literal["restorer", "match"]  # the stage that holds it
 # "target" is the frozen encoder, in full. "clear" is the same, as quick as the speed allows. The others are stages.
 EncoderName = Literal["target", "clear", "source", "match"]
+_Loaded = TypeVar("_Loaded")
 
 
 class Layers(NamedTuple):
@@ -45,6 +47,16 @@ class Engine(ABC):
 
     def __init__(self, folder: ModelFolder, speed: Speed) -> None:
         self.folder, self.speed = folder, speed
+        self._loaded: dict[object, Any] = {}
+        self._loading = threading.RLock()
+
+    def _once(self, key: object, load: Callable[[], _Loaded]) -> _Loaded:
+        """Networks load one at a time, as transformers patches torch meanwhile. One that is loaded does not wait."""
+        if key not in self._loaded:
+            with self._loading:
+                if key not in self._loaded:
+                    self._loaded[key] = load()
+        return self._loaded[key]
 
     @abstractmethod
     def restorer(self, stage: RestorerName) -> object:

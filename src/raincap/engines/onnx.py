@@ -5,8 +5,7 @@ graphs are written from their weight files on first use, and cached.
 """
 
 import json
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import cast
@@ -45,8 +44,6 @@ class OnnxEngine(Engine):
     def __init__(self, folder: ModelFolder, speed: Speed = "balanced") -> None:
         super().__init__(folder, speed)
         self.threads, self.int8 = count_threads(), speed != "accurate"
-        self._sessions: dict[object, Session] = {}
-        self._loading = threading.RLock()
 
     @cached_property
     def model(self) -> SmolVLMFiles:
@@ -166,9 +163,3 @@ class OnnxEngine(Engine):
         return prepared(
             (network, identity, int8), write, partial(Session, threads=self.threads, fuse=network != "language")
         )
-
-    def _once(self, key: object, load: Callable[[], Session]) -> Session:
-        if key not in self._sessions:  # One that is loaded does not wait for another thread's loading.
-            with self._loading:
-                self._sessions[key] = self._sessions.get(key) or load()
-        return self._sessions[key]

@@ -1,7 +1,6 @@
 """The PyTorch engine, for GPUs and for every backbone."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import cast
 
 import numpy as np
@@ -33,11 +32,14 @@ class TorchEngine(Engine):
     def __init__(self, folder: ModelFolder, device: torch.device, speed: Speed = "balanced") -> None:
         super().__init__(folder, speed)
         self.device, self.on_cpu, self.threads = device, device.type == "cpu", torch.get_num_threads()
-        self._stages: dict[StageName, nn.Module] = {}
 
-    @cached_property
+    @property
     def backbone(self) -> Backbone:
-        return load_backbone(self.folder, self.speed).to(self.device)
+        return self._once("backbone", lambda: load_backbone(self.folder, self.speed).to(self.device))
+
+    @backbone.setter
+    def backbone(self, backbone: Backbone) -> None:
+        self._loaded["backbone"] = backbone
 
     def restorer(self, stage: RestorerName) -> Restorer:
         return cast(Restorer, self._stage(stage) if stage == "restorer" else self._stage(stage).restorer)
@@ -50,7 +52,7 @@ class TorchEngine(Engine):
         return cast(Gate, self._stage("gate"))
 
     def _stage(self, stage: StageName) -> nn.Module:
-        if stage not in self._stages:
+        def load() -> nn.Module:
             restorer = build_restorer(self.folder.manifest.restorer) if stage in ("restorer", "match") else None
             module: nn.Module = restorer or Gate()
             if stage in ("source", "match"):
@@ -58,8 +60,9 @@ class TorchEngine(Engine):
             load_stage(self.folder, stage, module)
             if stage != "source":
                 (restorer or module).to(pooling_device(self.device))
-            self._stages[stage] = module.eval()
-        return self._stages[stage]
+            return module.eval()
+
+        return self._once(stage, load)
 
     @torch.no_grad()
     def restore(self, restorer: RestorerName, rainy: np.ndarray) -> Layers:
@@ -103,8 +106,7 @@ class TorchEngine(Engine):
             raise UsageError("This model gives only short captions: it takes neither a prompt nor a call for detail.")
         return self.backbone.decoder
 
-    @cached_property
-    def _dino(self) -> nn.Module:
+    def _load_dino(self) -> nn.Module:
         from transformers import Dinov2Model  # It takes seconds to import.
 
         with hub.reading(self.dino.settings.name):
@@ -113,17 +115,17 @@ class TorchEngine(Engine):
 
     @torch.no_grad()
     def dino_states(self, pixels: np.ndarray) -> list[np.ndarray]:
-        states = self._dino(torch.as_tensor(pixels, device=self.device), output_hidden_states=True).hidden_states
+        dino = self._once("dino", self._load_dino)
+        states = dino(torch.as_tensor(pixels, device=self.device), output_hidden_states=True).hidden_states
         return [each[0].cpu().numpy() for each in states[1:]]
 
-    @cached_property
-    def detr_network(self) -> Detr:
+    def _load_detr(self) -> Detr:
         with hub.checking(self.detr.settings.name):
             return Detr(self.detr, self.device)
 
     def detr_states(self, pixels: np.ndarray) -> np.ndarray:
         inputs = (torch.as_tensor(each, device=self.device) for each in (pixels, self.detr.positions(pixels)))
-        return self.detr_network(*inputs).cpu().numpy()
+        return self._once("detr", self._load_detr)(*inputs).cpu().numpy()
 
     def encoder_id(self, encoder: EncoderName) -> str:
         if encoder == "target":
