@@ -8,27 +8,19 @@ import numpy as np
 import pytest
 import torch
 from conftest import draw_scene, run_in_process
-from PIL import Image
 from tiny_captioners import save_captioner
 
 import raincap
-from raincap.datasets.pairs import RainedOn
 from raincap.engines.methods import Method
-from raincap.media.images import from_float, load_image, to_float
+from raincap.media.images import load_image
 from raincap.model.folder import Manifest, ModelFolder, StageRecord
 from raincap.networks.backbone import load_backbone
 from raincap.networks.hf_backbone import Pretrained
-from raincap.networks.restorer import Restorer, build_restorer
+from raincap.networks.restorer import build_restorer
 from raincap.networks.stored_weights import arrays_of
-from raincap.networks.tensors import to_tensor
-from raincap.research.adaptation import adapting
-from raincap.research.adaptation.adapting import choose_schedule
-from raincap.research.adaptation.real_weather import RealWeather, WithRealWeather
 from raincap.research.training import driver
 from raincap.research.training.driver import RunOptions, run
 from raincap.research.training.pair_stages import MatchStage
-from raincap.research.training.recipe import RestorationWeights
-from raincap.weather.presets import find_preset
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -192,72 +184,6 @@ def test_a_smolvlm_folder_is_adapted_and_one_bad_photo_costs_only_itself(tiny_sm
     assert raincap.load(tmp_path / "model").caption(photos / "0.png").method == "matched"
 
 
-class KnownVeil(Restorer):
-    """Sees an orange veil and one upright streak, and misses all else."""
-
-    def layers(self, rainy, window):
-        streaks = torch.zeros_like(rainy)
-        streaks[..., 5] = 0.2
-        light = torch.tensor([0.9, 0.6, 0.3]).view(1, 3, 1, 1).expand_as(rainy)
-        return light, torch.full_like(rainy[:, :1], 0.5), streaks
-
-
-def test_real_weather_carries_over_the_layers_and_the_missed_streaks_but_not_the_scene(tmp_path):
-    real = np.full((48, 48, 3), 0.4, np.float32)
-    real[:, :24] = np.random.default_rng(0).random((12, 6, 1)).repeat(4, 0).repeat(4, 1)  # the scene
-    real[::8, 24:] += 0.2  # level streaks, which no preset makes
-    from_float(real).save(tmp_path / "real.png")
-    clean = to_float(draw_scene(0, (48, 48))[0]) * 0.5
-    made = RealWeather([tmp_path / "real.png"], KnownVeil(), 48).put_on(clean, 0, np.random.default_rng(0))
-    seen = 0.2 * (np.arange(48) == 5)[:, None]
-    missed = made["rainy"] - (0.5 * (clean + seen) + 0.5 * np.array([0.9, 0.6, 0.3]))
-    streaked = missed.mean((1, 2)) > 0.1
-    assert streaked.sum() == 6
-    np.testing.assert_allclose(missed, np.broadcast_to(0.2 * streaked[:, None, None], missed.shape), atol=0.005)
-
-
-@pytest.mark.parametrize("shape", [(1, 1), (3, 90), (70, 50)])
-def test_real_weather_of_any_size_makes_batches_with_synthetic_weather(shape, photos, tmp_path):
-    rng = np.random.default_rng(0)
-    Image.fromarray(rng.integers(0, 256, (*shape, 3), np.uint8)).save(tmp_path / "real.png")
-    weather = RealWeather(
-        [tmp_path / "real.png"], raincap.load_restorer(engine="torch").engine.restorer("restorer"), 64
-    )
-    pairs = WithRealWeather(RainedOn([photos / "0.png"], find_preset("paper")), weather)
-    examples = [pairs.example(0, 32, rng) for _ in range(8)]
-    assert len({str([(name, each.shape, each.dtype) for name, each in one.items()]) for one in examples}) == 1
-    assert all(np.isfinite(each).all() for one in examples for each in one.values())
-
-
-def test_rainy_photos_teach_a_weather_that_no_preset_has(git, photos, tmp_path, monkeypatch):
-    def in_bars(photo):
-        pixels = to_float(photo.resize((32, 32))) * 0.6
-        pixels[::5] += 0.35
-        return from_float(pixels)
-
-    def hurried(*arguments, **options):
-        losses = RestorationWeights(pixels=10)
-        changes = {"learning_rate": 0.03, "restorer_rate": 1, "warmup": 0, "losses": losses}
-        return choose_schedule(*arguments, **options).model_copy(update=changes)
-
-    monkeypatch.setattr(adapting, "choose_schedule", hurried)
-    for number in range(5):
-        in_bars(Image.new("RGB", (32, 32), (60 + 20 * number,) * 3)).save(tmp_path / f"{number}.png")
-    assert adapt(git, photos, tmp_path / "with", "--steps", 20, "--rainy", tmp_path) == 0
-    assert adapt(git, photos, tmp_path / "without", "--steps", 20) == 0
-    report = report_of(tmp_path / "with")
-    assert (report["rainy_training_photos"], len(report["rainy_photos"])) == (4, 1)
-    assert [photo["weather"] for photo in report["photos"]] == ["paper", "real", "paper"]
-
-    def bars_left(model):
-        restorer = raincap.load(model, engine="torch").engine.restorer("match")
-        unseen = torch.cat([to_tensor(in_bars(draw_scene(number)[0])) for number in range(20, 28)])
-        restored = restorer(unseen).restored
-        return (restored[..., 5::5, :] - restored[..., 4:-1:5, :]).mean().item()
-
-    assert bars_left(tmp_path / "with") < 0.8 * bars_left(tmp_path / "without")
-
-
 def test_wrong_usage_is_refused_and_changes_nothing(adapted, git, photos, tmp_path, capsys):
     before, output = (adapted / "match.safetensors").read_bytes(), tmp_path / "model"
     for status, message, arguments in [
@@ -265,7 +191,6 @@ def test_wrong_usage_is_refused_and_changes_nothing(adapted, git, photos, tmp_pa
         (2, "is the model to start from", (adapted, photos, adapted, "--overwrite")),
         (2, "not both", (git, photos, output, "--minutes", 1, "--steps", 1)),
         (2, "above 0", (git, photos, output, "--minutes", "nan")),
-        (2, "two folders", (git, photos, output, "--rainy", photos)),
         (2, "no such folder", (git, tmp_path / "absent", output)),
         (2, "--revision is for", ("default", photos, output, "--revision", "main")),
         (1, "no such model", (tmp_path / "absent", photos, output)),

@@ -14,7 +14,6 @@ from raincap.errors import DataError, UsageError, import_extra, report
 from raincap.media.paths import find_images
 
 _MINUTES = 30.0
-_MOST_RAINY = 500  # Each one's layers are kept in memory.
 _CHECKED_AT = 64  # pixels. Decoding the photos small saves the budget.
 
 
@@ -32,9 +31,6 @@ def adapt(
     output: Annotated[Path, typer.Option(metavar="DIR", help="The model folder to write.")],
     minutes: Annotated[
         float | None, typer.Option(help="The time for all but the download, report included.", show_default="30")
-    ] = None,
-    rainy: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Your own rainy photos, to learn their weather too.")
     ] = None,
     weather: Annotated[str, typer.Option(metavar="NAME", help="The preset to train and measure on.")] = "mixed",
     revision: Annotated[str | None, typer.Option(help="A branch, commit or refs/pr/N on Hugging Face.")] = None,
@@ -54,11 +50,8 @@ def adapt(
         raise UsageError("Give --minutes or --steps, not both.")
     if minutes is not None and not 0 < minutes < math.inf:
         raise UsageError(f"--minutes must be a number above 0, not {minutes:g}.")
-    if rainy and rainy.resolve() == images.resolve():
-        raise UsageError("--images is for clean photos and --rainy for rainy ones, so they must be two folders.")
     find_preset(weather)
-    found = _sample(images, "--images", rainy, limit, seed)
-    found_rainy = _sample(rainy, "--rainy", images, _MOST_RAINY, seed) if rainy else []
+    found = _sample(images, limit, seed)
     import_extra("accelerate", "train", "Adapting")
     from raincap.cli import training_run as run  # These import torch, so wrong usage is named first.
     from raincap.model.folder import MANIFEST, PACKAGED
@@ -75,30 +68,22 @@ def adapt(
         fetching = time.monotonic()
         start = adapting.open_model(model, revision)
         began += time.monotonic() - fetching
-        photos = _enough(run.readable(found, at_least=_CHECKED_AT), images)
-        rainy_photos = _enough(run.readable(found_rainy, at_least=_CHECKED_AT), rainy) if rainy else []
-        task = adapting.Task(
-            model, output, photos, rainy_photos, weather, seed, held_out, minutes or _MINUTES, steps, began
-        )
+        photos = run.readable(found, at_least=_CHECKED_AT)
+        if len(photos) < 2:
+            raise DataError(f"{images}: at least two readable photos are needed, to learn from and to hold out.")
+        task = adapting.Task(model, output, photos, weather, seed, held_out, minutes or _MINUTES, steps, began)
         with run.run_options(None, workers, restart=restart) as options:
             result = adapting.adapt(start, task, options, report)
     print(result.as_text(), end="")
     report(f"the model and this report are in {output}. Use it with --model {output}")
-    total = len(found) + len(found_rainy)
-    common.exit_if_failed(total - len(photos) - len(rainy_photos), total)
+    common.exit_if_failed(len(found) - len(photos), len(found))
 
 
-def _sample(folder: Path, option: str, skip: Path | None, limit: int, seed: int) -> list[Path]:
+def _sample(folder: Path, limit: int, seed: int) -> list[Path]:
     if not folder.is_dir():
-        raise UsageError(f"{option} {folder}: no such folder")
-    photos = find_images([folder], skip=skip)
+        raise UsageError(f"--images {folder}: no such folder")
+    photos = find_images([folder])
     random.Random(seed).shuffle(photos)
     if len(photos) > limit:
         report(f"using {limit} of the {len(photos)} photos in {folder}")
     return photos[:limit]
-
-
-def _enough(photos: list[Path], folder: Path) -> list[Path]:
-    if len(photos) < 2:
-        raise DataError(f"{folder}: at least two readable photos are needed, one to learn from and one to hold out.")
-    return photos

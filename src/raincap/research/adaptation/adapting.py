@@ -22,7 +22,6 @@ from raincap.networks.restorer import build_restorer
 from raincap.networks.stored_weights import arrays_of, fingerprint, load_stage
 from raincap.research.adaptation.before_after import Report
 from raincap.research.adaptation.measuring import Bench, HeldOut
-from raincap.research.adaptation.real_weather import RealWeather, WithRealWeather
 from raincap.research.training.checkpoint import digest
 from raincap.research.training.driver import Driver, RunOptions
 from raincap.research.training.job import copy_stages
@@ -37,12 +36,11 @@ _DEPTH = 6
 
 @dataclass(frozen=True)
 class Task:
-    """The last photos of each list are held out, so shuffle them first. Each list has none, or at least two."""
+    """The last photos are held out, so shuffle them first. There must be at least two."""
 
     model: str
     output: Path
     photos: Sequence[Path]
-    rainy: Sequence[Path]
     weather: str
     seed: int
     held_out: int  # at most
@@ -81,7 +79,7 @@ def adapt(model: ModelFolder, task: Task, options: RunOptions, say: Callable[[st
     frozen.backbone = learning.backbone = backbone
     trained = MatchedEncoder(learning.restorer("match"), learning.source("match"))
 
-    pairs, held_out = _split(task, start, backbone.input_size)
+    pairs, held_out = _split(task, backbone.input_size)
     stage = MatchStage(trained, backbone, pairs, choose_schedule(backbone, device, trained_before=model.has("match")))
     if options.restart:
         driver.discard("adapt")
@@ -105,9 +103,8 @@ def adapt(model: ModelFolder, task: Task, options: RunOptions, say: Callable[[st
     stage.eval()
     measures = bench.measure(count)
 
-    rainy_photos = len(pairs.weather.photos) if isinstance(pairs, WithRealWeather) else 0
     if measures.saved == "trained":
-        notes = {"start_from": one_line(task.model), "rainy_photos": rainy_photos, "strength": measures.strength}
+        notes = {"start_from": one_line(task.model), "strength": measures.strength}
         record = driver.record(stage.schedule, {"features": measures.distance["after"]}, **notes)
         start = with_match(start, trained, record, measures.strength)
     copy_model(start, task.output)
@@ -117,7 +114,6 @@ def adapt(model: ModelFolder, task: Task, options: RunOptions, say: Callable[[st
         input_size=backbone.input_size,
         steps=state.step,
         training_photos=stage.count(False),
-        rainy_training_photos=rainy_photos,
         minutes=(earlier_seconds + time.monotonic() - task.began) / 60,
         budget_minutes=None if task.steps else task.minutes,
     )
@@ -191,20 +187,12 @@ def copy_model(model: ModelFolder, path: Path) -> ModelFolder:
     return copy_stages(model, list(model.manifest.stages), ModelFolder(path, model.manifest))
 
 
-def _split(task: Task, start: ModelFolder, side: int) -> tuple[Pairs, HeldOut]:
+def _split(task: Task, side: int) -> tuple[Pairs, HeldOut]:
     """Hold out one photo in five, up to the task's limit."""
-
-    def parts(photos: Sequence[Path]) -> tuple[Sequence[Path], Sequence[Path]]:
-        count = max(1, min(task.held_out, len(photos) // 5))
-        return photos[:-count], photos[-count:]
-
-    training, held_out = parts(task.photos)
-    pairs: Pairs = RainedOn([*training, held_out[0]], find_preset(task.weather), side)  # The last validates.
-    if not task.rainy:
-        return pairs, HeldOut(held_out, task.weather, None, task.seed)
-    frozen = TorchEngine(start, torch.device("cpu")).restorer("match")
-    seen, unseen = (RealWeather(part, frozen, side) for part in parts(task.rainy))
-    return WithRealWeather(pairs, seen), HeldOut(held_out, task.weather, unseen, task.seed)
+    count = max(1, min(task.held_out, len(task.photos) // 5))
+    training, held_out = task.photos[:-count], task.photos[-count:]
+    pairs = RainedOn([*training, held_out[0]], find_preset(task.weather), side)  # The last validates.
+    return pairs, HeldOut(held_out, task.weather, task.seed)
 
 
 def _identity(task: Task, stage: MatchStage) -> dict[str, Any]:
@@ -214,6 +202,5 @@ def _identity(task: Task, stage: MatchStage) -> dict[str, Any]:
         "seed": task.seed,
         "weather": task.weather,
         "the photos": digest([photo.name for photo in stage.pairs.photos]),
-        "the rainy photos": digest([photo.name for photo in task.rainy]),
         "the schedule": stage.schedule.model_dump(mode="json", exclude={"steps"}),
     }

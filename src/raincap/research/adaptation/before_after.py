@@ -1,7 +1,7 @@
 """The before and after report."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -16,14 +16,9 @@ _SHOWN = 5  # photos with their captions, in the text
 
 class Photo(BaseModel):
     path: str
-    weather: str  # a preset, or "real" for the weather of a held-out rainy photo
+    weather: str
     distances: dict[str, float]  # Eq. 11 for each arm, to the clean photo's features
     captions: dict[str, str]  # of each arm, and under "clean" plain's of the clean photo
-
-
-class RainyPhoto(BaseModel):
-    path: str
-    captions: dict[str, str]
 
 
 class Measures(BaseModel):
@@ -35,7 +30,6 @@ class Measures(BaseModel):
     agreement: dict[str, float]  # ROUGE-L against the clean photo's caption
     left_alone: dict[str, int]  # the clean photos that `matched` does not restore
     photos: list[Photo]
-    rainy_photos: list[RainyPhoto]
 
 
 class Report(Measures):
@@ -44,9 +38,11 @@ class Report(Measures):
     input_size: int
     steps: int
     training_photos: int
-    rainy_training_photos: int
     minutes: float  # in all
     budget_minutes: float | None
+    # Only reports of 0.1.0, which could learn from rainy photos too, have anything in these.
+    rainy_training_photos: int = 0
+    rainy_photos: list[dict[str, Any]] = []
 
     def save(self, folder: Path) -> None:
         write_atomically(folder / FILES[0], self.model_dump_json(indent=2) + "\n")
@@ -54,9 +50,8 @@ class Report(Measures):
 
     def as_text(self) -> str:
         count = len(self.photos)
-        rainy = f" and {self.rainy_training_photos} rainy ones" if self.rainy_training_photos else ""
         lines = [
-            f"{self.model}: {self.steps} steps on {self.training_photos} clean photos{rainy}, "
+            f"{self.model}: {self.steps} steps on {self.training_photos} clean photos, "
             f"{self.minutes:.1f} minutes in all.",
             "",
             f"Held-out photos in rain: {count}, at {self.input_size} px",
@@ -67,10 +62,9 @@ class Report(Measures):
             f"Clean photos left alone: {self.left_alone['before']} of {count} before, "
             f"{self.left_alone['after']} after.",
         ]
-        shown = [(f"{photo.path} ({photo.weather} weather)", photo.captions) for photo in self.photos[:_SHOWN]]
-        shown += [(f"{photo.path} (as it is)", photo.captions) for photo in self.rainy_photos[:_SHOWN]]
-        for title, captions in shown:
-            lines += ["", one_line(title), *(f"  {arm:8}{one_line(text)}" for arm, text in captions.items())]
+        for photo in self.photos[:_SHOWN]:
+            lines += ["", one_line(f"{photo.path} ({photo.weather} weather)")]
+            lines += [f"  {arm:8}{one_line(text)}" for arm, text in photo.captions.items()]
         return "\n".join(lines) + "\n"
 
     def _verdict(self) -> list[str]:

@@ -11,10 +11,9 @@ from PIL import Image
 
 from raincap.engines.methods import Method, Prepared
 from raincap.errors import one_line
-from raincap.media.images import from_float, load_image, to_float
+from raincap.media.images import load_image
 from raincap.networks.backbone import Backbone
-from raincap.research.adaptation.before_after import ARMS, Measures, Photo, RainyPhoto
-from raincap.research.adaptation.real_weather import RealWeather
+from raincap.research.adaptation.before_after import ARMS, Measures, Photo
 from raincap.research.evaluation.metrics import Scorer
 from raincap.research.evaluation.statistics import mean_interval
 from raincap.weather.api import add_rain
@@ -23,7 +22,6 @@ Result = TypeVar("Result")
 
 STRENGTHS = (0.0, 0.3, 0.6, 1.0)
 _LONGEST_SIDE = 720  # The weather presets are made for photos of about this size.
-_CASES_TO_A_RAINY_PHOTO = 4
 
 
 @dataclass(frozen=True)
@@ -36,21 +34,15 @@ class Case:
 
 @dataclass(frozen=True)
 class HeldOut:
-    """Photos that training never sees. With real weather, every second clean photo gets that."""
+    """Photos that training never sees."""
 
     photos: Sequence[Path]
     weather: str
-    real: RealWeather | None
     seed: int
 
     def case(self, number: int) -> Case:
         path = self.photos[number]
         clean = load_image(path, at_least=_LONGEST_SIDE)
-        if self.real and number % 2:
-            clean = clean.resize((min(clean.width, self.real.side), min(clean.height, self.real.side)))
-            rng = np.random.default_rng([self.seed, number])
-            made = self.real.put_on(to_float(clean), number // 2 % len(self.real.photos), rng)
-            return Case(path, "real", clean, from_float(made["rainy"]))
         clean.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
         return Case(path, self.weather, clean, add_rain(clean, weather=self.weather, seed=self.seed))
 
@@ -76,10 +68,7 @@ class Bench:
         decoding, _ = _timed(lambda: self._captions([features]), runs=2)
         restoring, prepared = _timed(lambda: self.before.prepare(case.rainy))
         matched, _ = _timed(lambda: self.before.encode([prepared]), runs=2)
-        seconds = making + 2 * plain + 4 * restoring + (1 + len(self.strengths)) * matched + 4 * decoding
-        if self.held_out.real:
-            seconds += restoring / 2 + (plain + 2 * (restoring + matched) + 3 * decoding) / _CASES_TO_A_RAINY_PHOTO
-        return seconds
+        return making + 2 * plain + 4 * restoring + (1 + len(self.strengths)) * matched + 4 * decoding
 
     def measure(self, count: int) -> Measures:
         """Choose the strength on `count` photos, or else the starting weights if they are no worse."""
@@ -124,17 +113,7 @@ class Bench:
                 )
                 for number, case in enumerate(cases)
             ],
-            rainy_photos=[self._rainy_photo(path, strength, better) for path in self._rainy_photos(count)],
         )
-
-    def _rainy_photos(self, count: int) -> Sequence[Path]:
-        return self.held_out.real.photos[: max(1, count // _CASES_TO_A_RAINY_PHOTO)] if self.held_out.real else []
-
-    def _rainy_photo(self, path: Path, strength: float | None, better: bool) -> RainyPhoto:
-        photo = load_image(path, at_least=self.backbone.input_size)
-        features = [self.plain.features(photo), self.before.features(photo)]
-        features.append(self._after(self.after.prepare(photo), strength) if better else features[1])
-        return RainyPhoto(path=one_line(path), captions=dict(zip(ARMS, self._captions(features), strict=True)))
 
     def _after(self, prepared: Prepared, strength: float | None) -> np.ndarray:
         settings = self.backbone.settings

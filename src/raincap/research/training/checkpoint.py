@@ -80,6 +80,7 @@ def resume_or_start(path: Path, identity: dict[str, Any]) -> RunState:
     if not path.exists():
         return RunState(identity=identity)
     state = read_state(path)
+    state.identity.pop("the rainy photos", None)  # 0.1.0's `adapt` could take some. Its run goes on without them.
     if changed := [key for key, value in state.identity.items() if _differs(value, identity.get(key))]:
         raise TrainingError(
             f"{path} is from a run that differs in: {', '.join(changed)}. "
