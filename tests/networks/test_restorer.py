@@ -7,6 +7,7 @@ from skimage.metrics import structural_similarity
 from raincap.model.settings import RestorerSettings
 from raincap.networks.restorer import Estimate, Window, build_restorer
 from raincap.networks.tensor_filters import guided_filter, normalise_contrast, split_layers
+from raincap.networks.unets import Pix2PixUNet
 from raincap.research.training.losses import feature_loss, layer_loss, structure_loss
 
 
@@ -102,3 +103,12 @@ def test_mixed_precision_leaves_the_papers_restoration_as_it_is_behind_a_thick_v
         mixed = restorer(rainy)
     assert exact.transmission.median() < 0.03
     torch.testing.assert_close(mixed.restored, exact.restored, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("instance_norm", [False, True])
+def test_only_without_instance_norm_does_a_u_net_see_a_crop_as_it_sees_the_whole(instance_norm):
+    torch.manual_seed(0)
+    network, photo = Pix2PixUNet(3, 1, (8, 8, 8), instance_norm=instance_norm), noise(1, 3, 128, 128)
+    photo[..., 96:] *= 4
+    whole, cropped = (network(each)[..., 32:64, 32:64] for each in (photo, photo[..., :96, :96]))
+    assert torch.allclose(whole, cropped, atol=1e-5) != instance_norm
