@@ -278,11 +278,11 @@ class Scripted(Spotter):
     """It finds what it is told to, wherever it is asked to look."""
 
     def find(self, image, *, method="matched", side=None):
-        self.searched.append((method, side))
+        self.searched.append(method)
         return self.things
 
 
-def visits_begun(looks, model=None, **more):
+def visits_begun(looks, model=None):
     """Each look is its second, and the name, left edge and height of each thing that the detector then finds."""
     tracker, model, begun, rng = Tracker({}), model or Scripted(), {}, np.random.default_rng(0)
     for second, things in [(0, []), *looks]:
@@ -291,7 +291,7 @@ def visits_begun(looks, model=None, **more):
         ]
         picture = rng.integers(256, size=(HEIGHT, WIDTH, 3), dtype=np.uint8)
         sample, everywhere = Sample("", [picture], datetime.fromtimestamp(1e9 + second)), np.ones((30, 40), bool)
-        look = Look(sample, picture, everywhere, everywhere, changed=False, **more)
+        look = Look(sample, picture, everywhere, everywhere, changed=False)
         for track in tracker.follow(look, CameraSettings(source="rtsp://127.0.0.1/yard"), model):
             begun.setdefault(track.visit.id, (second, track.kind))
     return [*begun.values()]
@@ -320,11 +320,11 @@ def test_one_miss_among_skipped_frames_ends_no_visit_but_two_do():
     assert visits_begun([(1, person), (4.5, []), (5.5, []), (6.5, person)]) == [(1, "person"), (6.5, "person")]
 
 
-def test_the_restorer_is_used_only_while_it_helps_and_a_hurried_look_is_smaller():
+def test_the_restorer_is_used_only_while_it_helps():
     model, helps = Scripted(), iter([False, True])
     model.alters = lambda *_, **__: next(helps)
-    visits_begun([(5, []), (10, []), (15, [])], model, hurried=True)
-    assert model.searched == [("plain", None), ("plain", 408), ("matched", 408), ("matched", 408)]
+    visits_begun([(5, []), (10, []), (15, [])], model)
+    assert model.searched == ["plain", "plain", "matched", "matched"]
 
 
 def test_a_passer_by_beside_a_slanted_zone_costs_no_search(tmp_path):

@@ -41,7 +41,6 @@ class Look:
     stirred: Cells  # since the last look
     changed: bool  # The scene is new.
     fresh: bool = False  # It is the first, an upload, or due for a refresh.
-    hurried: bool = False  # Others wait behind it.
 
 
 Item = Look | Event | Exception  # An exception says that the feed has given up.

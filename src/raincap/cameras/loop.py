@@ -80,10 +80,6 @@ class Watcher:
                     if not (self._queue.has(name) or name in self._held):
                         yield from camera.tick()
 
-    @property
-    def _looks_wait(self) -> bool:
-        return any(map(self._queue.has, self._cameras.keys() - self._held))
-
     def _serve(self, name: str, item: Item, *, patient: bool) -> Iterator[Report]:
         camera = self._cameras[name]
         match item:
@@ -95,8 +91,7 @@ class Watcher:
                 if item.sample.upload:  # Its camera's state changes only with its row, so a kill loses no alert.
                     self._uploads[name] = item
                 else:
-                    look = replace(item, hurried=self._looks_wait)
-                    yield from self._attempt(camera, camera.look(look), item.sample)
+                    yield from self._attempt(camera, camera.look(item), item.sample)
             case Event():
                 if item.kind == "online":
                     self.failures.pop(name, None)
@@ -109,7 +104,8 @@ class Watcher:
         waiting = [name for name, camera in self._cameras.items() if camera.agenda.ready or name in self._uploads]
         self._wanted = {name: self._wanted.get(name, time.monotonic()) for name in waiting}
         waited = {name: time.monotonic() - self._wanted[name] + PATIENCE * (name in self._uploads) for name in waiting}
-        if not waited or (self._looks_wait and max(waited.values()) < PATIENCE):
+        looks_wait = any(map(self._queue.has, self._cameras.keys() - self._held))
+        if not waited or (looks_wait and max(waited.values()) < PATIENCE):
             return None
         name = max(waited, key=waited.__getitem__)
         camera, _ = self._cameras[name], self._wanted.pop(name)

@@ -42,8 +42,7 @@ _SURE, _SMALL = 0.85, 0.07  # a score, and a share of the frame
 _NEAR = 0.03  # of the frame. A visit goes on this far outside its zone, for someone who loiters at the edge.
 _INSIDE = 0.4  # of a box
 _MARGIN, _LEAST_REGION = 0.1, 0.45  # of the frame's height
-_LEAST_SIDE, _FULL_SIDE = 320, 544  # pixels at the detector
-_HURRIED = 0.75  # of those, while other cameras wait. It halves the work, and errs a little more.
+_LEAST_SIDE, _FULL_SIDE = 320, 544  # pixels at the detector. With a quarter fewer, it takes people in rain for animals.
 _EDGE = 0.015  # of a region
 
 
@@ -134,7 +133,7 @@ class Tracker:
         changed = self.lose(now, settings)
         moved = [track.thing["box"] for track in self.tracks if (track.visit or track.zones) and track.seen != now]
         boxes = [*_stirred_box(look), *moved] if self._past else [WHOLE]
-        found = _search(photo, boxes, partial(self._find, captioner, settings.method, look))
+        found = _search(photo, boxes, partial(self._find, captioner, settings.method, now))
         only_look = settings.every >= GONE or (look.sample.start is None and kind_of(settings.source) is Folder)
         last = self._past[-1][0] if self._past else now
         new = self._continued(self._not_fixtures(found, grey, look), now, last, grey)
@@ -155,11 +154,10 @@ class Tracker:
         gone = [track for track in gone if only_look or not track.visit or track.inside < last]
         return changed + self._end([*settled, *gone])
 
-    def _find(self, captioner: Captioner, method: str, look: Look, region: Image.Image, side: int) -> list[Object]:
+    def _find(self, captioner: Captioner, method: str, now: float, region: Image.Image, side: int) -> list[Object]:
         """The restorer is a third of a look's cost. Where it was of no use just now, it is left out."""
-        if abs(look.sample.seconds - self._checked) >= _SAME_WEATHER:
-            self._checked, self._restoring = look.sample.seconds, captioner.alters(region, method=method)
-        side = round(side * _HURRIED) if look.hurried and self._past else side
+        if abs(now - self._checked) >= _SAME_WEATHER:
+            self._checked, self._restoring = now, captioner.alters(region, method=method)
         method = method if self._restoring else "plain"
         return captioner.find(region, method=method, side=side if side < _FULL_SIDE else None)
 
