@@ -18,6 +18,7 @@ from matplotlib.path import Path as Polygon
 from PIL import Image
 from watchers import captions, read_rows, watching
 
+from raincap.cameras.agenda import Agenda
 from raincap.cameras.config import CameraSettings
 from raincap.cameras.feeds import Look
 from raincap.cameras.loop import Watcher
@@ -331,3 +332,26 @@ def test_a_passer_by_beside_a_slanted_zone_costs_no_search(tmp_path):
     seconds = [[], *([each] for each in walk("person", (0.6, 0.3), (0.9, 0.4), 5))]
     of_clip(tmp_path, seconds, model := Spotter(), zones=[[[0, 0.2], [1, 1], [0, 1]]], when="person")
     assert model.searched == [(WIDTH, HEIGHT)]
+
+
+def test_a_caption_that_an_alert_may_wait_for_is_not_pushed_out_by_later_ones():
+    agenda = Agenda()
+    looks = [Look(Sample("", [], datetime.fromtimestamp(1e9 + at)), None, None, None, changed=True) for at in range(7)]
+    agenda.put_first(looks[0])
+    for look in looks[1:]:
+        agenda.note_scene(look, 0)
+        agenda.release(look.sample.seconds)
+    assert [agenda.take() for _ in range(len(agenda.ready))] == [looks[0], *looks[4:]]
+    assert not agenda.urgent
+
+
+def test_an_upload_that_is_being_captioned_at_a_stop_still_alerts(tmp_path):
+    class Stopping(Spotter):
+        def ask(self, *arguments, **options):
+            watcher.stop()
+            time.sleep(0.5)
+            return super().ask(*arguments, **options)
+
+    upload(tmp_path, 1000, frame(("person", 0.5, 0.9)))
+    with closing(Watcher({"yard": CameraSettings(source=str(tmp_path), backlog=True, when="person")})) as watcher:
+        assert [each.row["alerts"] for each in watcher.reports(Stopping()) if "alerts" in each.row] == [["person"]]

@@ -29,7 +29,8 @@ class Agenda:
     """Times are seconds on the camera's clock."""
 
     def __init__(self) -> None:
-        self.ready: deque[tuple[Look, dict[Track, Box]]] = deque(maxlen=_MOST_READY)  # with those it is the best of
+        self.ready: deque[tuple[Look, dict[Track, Box]]] = deque()  # with those it is the best of
+        self.urgent: set[Look] = set()  # of those that are ready. An alert may be waiting for one.
         self._taken: tuple[Look, dict[Track, Box]] | None = None
         self._best: dict[Track, Best] = {}
         self._scene: Look | None = None
@@ -58,9 +59,10 @@ class Agenda:
     def put_first(self, look: Look) -> None:
         """Its caption cannot wait, and does for the new scene's too."""
         self._scene = None
+        self.urgent.add(look)
         self.release(math.inf)
         if not any(each is look for each, _ in self.ready):
-            self.ready.append((look, {}))
+            self._add([(look, {})])
 
     def release(self, now: float) -> None:
         """Make ready those whose time has come. Visitors whose best frame is the same share a caption."""
@@ -71,10 +73,18 @@ class Agenda:
         if self._scene and not self._best and not self._since <= now < self._until:
             ripe.setdefault(self._scene, {})
             self._scene = None
-        self.ready.extend(sorted(ripe.items(), key=lambda each: each[0].sample.seconds))
+        self._add(sorted(ripe.items(), key=lambda each: each[0].sample.seconds))
+
+    def _add(self, looks: Sequence[tuple[Look, dict[Track, Box]]]) -> None:
+        """If too many wait, the oldest that is not urgent is dropped, or else the oldest."""
+        self.ready.extend(looks)
+        while len(self.ready) > _MOST_READY:
+            self.ready.remove(dropped := min(self.ready, key=lambda each: each[0] in self.urgent))
+            self.urgent.discard(dropped[0])
 
     def take(self) -> Look:
         self._taken = self.ready.popleft()
+        self.urgent.discard(self._taken[0])
         return self._taken[0]
 
     def finish(self) -> tuple[Look, dict[Track, Box]]:

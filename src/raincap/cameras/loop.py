@@ -25,7 +25,7 @@ from raincap.captioner import Captioner
 from raincap.errors import ImageError, RaincapError, UsageError
 from raincap.model.result import Caption
 
-PATIENCE = 30.0  # seconds for which a visit's caption gives way to looks and to uploads
+PATIENCE = 30.0  # seconds for which a visit's caption gives way to looks, and to captions that alerts wait for
 
 Recall = Callable[[str], tuple[Mapping[str, Any], Mapping[str, Mark] | None]]
 
@@ -79,6 +79,8 @@ class Watcher:
                 for name, camera in self._cameras.items():
                     if not (self._queue.has(name) or name in self._held):
                         yield from camera.tick()
+            if asked and (count is None or self._captions < count):  # It was stopped, and this may raise an alert.
+                yield from self._finish(asked)
 
     def _serve(self, name: str, item: Item, *, patient: bool) -> Iterator[Report]:
         camera = self._cameras[name]
@@ -103,7 +105,8 @@ class Watcher:
         """For the camera that has waited longest. While looks wait too, only if that is long."""
         waiting = [name for name, camera in self._cameras.items() if camera.agenda.ready or name in self._uploads]
         self._wanted = {name: self._wanted.get(name, time.monotonic()) for name in waiting}
-        waited = {name: time.monotonic() - self._wanted[name] + PATIENCE * (name in self._uploads) for name in waiting}
+        urgent = {name for name in waiting if name in self._uploads or self._cameras[name].agenda.urgent}
+        waited = {name: time.monotonic() - self._wanted[name] + PATIENCE * (name in urgent) for name in waiting}
         looks_wait = any(map(self._queue.has, self._cameras.keys() - self._held))
         if not waited or (looks_wait and max(waited.values()) < PATIENCE):
             return None
