@@ -63,11 +63,14 @@ def scenes(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_smolvlm(tmp_path_factory):
+    return save_smolvlm(tmp_path_factory.mktemp("smolvlm"))
+
+
+def save_smolvlm(folder, **text):
     import torch
     from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
     from transformers import Idefics3Config, Idefics3ForConditionalGeneration, PreTrainedTokenizerFast
 
-    folder = tmp_path_factory.mktemp("smolvlm")
     marks = ["<unk>", "<|im_start|>", "<end_of_utterance>", "<fake_token_around_image>", "<global-img>", "<image>"]
     words = [*marks, "User", "Assistant", ":", "A", "dog", "cat", "runs", "sits", "here", "."]
     tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<unk>"))
@@ -79,7 +82,7 @@ def tiny_smolvlm(tmp_path_factory):
     sizes["initializer_range"] = 0.3  # Large enough for the words to depend on the photo.
     config = Idefics3Config(
         vision_config={**sizes, "image_size": 64, "patch_size": 8},
-        text_config={**sizes, "model_type": "llama", "vocab_size": len(words), "num_key_value_heads": 1},
+        text_config={**sizes, "model_type": "llama", "vocab_size": len(words), "num_key_value_heads": 1, **text},
         scale_factor=2,
         image_token_id=words.index("<image>"),
         pad_token_id=0,

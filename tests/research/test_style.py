@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from conftest import draw_scene, run_in_process
+from conftest import draw_scene, run_in_process, save_smolvlm
 from safetensors.numpy import load_file
 
 import raincap
@@ -34,6 +34,20 @@ def styled(tmp_path_factory, tiny_model, tiny_recipe):
 @pytest.mark.parametrize("speed", ["accurate", "balanced", "fast", "fastest"])
 def test_the_decoder_learns_the_manner_of_the_captions(styled, speed):
     assert raincap.load(styled, speed=speed).caption(draw_scene(20)[0]).text == "cat sits here ."
+
+
+def test_a_wider_captioner_takes_the_restorer_of_its_start_but_not_the_style(styled, tiny_recipe, tmp_path, capsys):
+    wider, output = save_smolvlm(tmp_path / "wider", hidden_size=48), tmp_path / "model"
+    matching = "{steps = 1, batch = 1, size = 64, validation_photos = 1}"
+    changes = [f"start_from='{styled}'", f"backbone.name='{wider}'", "backbone.opening=''"]
+    changes += [f"train={{match = {matching}, source = {matching}, style = {{{', '.join(STYLE)}}}}}"]
+    command = [tiny_recipe, "--captions", styled.parent / "photos", "--output", output]
+    command += [part for change in changes for part in ("--set", change)]
+    assert [run_in_process("train", stage, *command) for stage in ("match", "style")] == [0, 0]
+    assert (output / "restorer.safetensors").read_bytes() == (styled / "restorer.safetensors").read_bytes()
+    assert raincap.load(output).caption(draw_scene(20)[0]).text == "cat sits here ."
+    assert run_in_process("train", "style", *command, "--restart", "--set", f"train.style.start_from='{styled}'") == 1
+    assert "has another captioner" in capsys.readouterr().err
 
 
 def test_a_question_is_answered_by_the_decoder_as_it_was(styled, tiny_model):

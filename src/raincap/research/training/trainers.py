@@ -15,9 +15,11 @@ from raincap.datasets.labels import read_labels
 from raincap.datasets.pairs import Pairs, RainedOn, StoredPair, StoredPairs
 from raincap.errors import TrainingError, UsageError
 from raincap.model.folder import MANIFEST, ModelFolder, StageName
+from raincap.model.smolvlm import TextSizes
 from raincap.networks.adapters import carry_over
 from raincap.networks.backbone import Backbone, MatchedEncoder, load_backbone
 from raincap.networks.restorer import build_restorer
+from raincap.networks.smolvlm_backbone import SmolVLM
 from raincap.networks.stored_weights import fingerprint, load_stage
 from raincap.networks.vocabulary import Vocabulary
 from raincap.research.training.checkpoint import checkpoint_file, digest, restore_checkpoint
@@ -196,7 +198,11 @@ def _train_style(job: Job, splits: Splits) -> bool:
     if recipe.train.joint and job.folder.has("style"):
         load_stage(job.folder, "style", style)
     elif start := schedule.start_from or recipe.start_from:
-        carry_over(getattr(load_backbone(ModelFolder.find(start)), "style", None) or nn.Module(), style)
+        earlier = load_backbone(ModelFolder.find(start))
+        if _decoder_of(earlier) == _decoder_of(backbone):
+            carry_over(getattr(earlier, "style", None) or nn.Module(), style)
+        elif schedule.start_from:  # The recipe's own start may be there only for its restorer.
+            raise TrainingError(f"{start} has another captioner than this recipe, so its style cannot be the start.")
     store = SceneFeatures(job.folder, mixture.samples)
     if not job.fill(store):
         return False
@@ -205,6 +211,10 @@ def _train_style(job: Job, splits: Splits) -> bool:
     finished = job.run("style", StyleStage(backbone, style, mixture, store, schedule), store.photos, builds_on)
     job.save(style)
     return finished
+
+
+def _decoder_of(backbone: Backbone) -> TextSizes | None:
+    return backbone.model.text if isinstance(backbone, SmolVLM) else None
 
 
 def _train_reader(job: Job, splits: Splits) -> bool:
