@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import socket
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from PIL import Image
 
 import raincap
 from raincap.engines.methods import Method
+from raincap.model.folder import PACKAGED, ModelFolder
+from raincap.outputs.caption_job import CaptionJob
 
 METHODS = ["plain", "normalised", "source", "derained", "matched"]
 
@@ -87,6 +90,19 @@ def test_odd_sizes_are_captioned_and_restored_at_their_own_size(captioner, tiny_
     assert caption.blank if size == (1, 1) else caption.text.startswith("A")
     result = raincap.load_restorer(tiny_model).derain(photo, layers=True)
     assert {each.size for each in (result.image, result.light, result.transmission, result.streaks)} == {size}
+
+
+def test_a_users_model_folder_comes_before_the_packaged_large_model(tiny_model, tmp_path, monkeypatch):
+    def found(name):
+        job = CaptionJob(name, "cpu", "balanced", "matched", None, detail=False, batch_size=None)
+        return ModelFolder.find(name).path, job.is_packaged
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "large").mkdir()  # such as a folder of photos
+    assert found("large") == (PACKAGED / "large", True)
+    for name in ("large", "default"):
+        shutil.copytree(tiny_model, name, dirs_exist_ok=True)
+    assert (found("large"), found("default")) == ((Path("large"), False), (PACKAGED / "default", True))
 
 
 def test_wrong_arguments_say_what_to_choose(captioner, copy):

@@ -1,4 +1,4 @@
-"""Facts that the packaged model must get right, whatever its wording.
+"""Facts that the packaged models must get right, whatever their wording.
 
 The photos are scikit-image's: CC0 or public domain. Never choose weights by them, or lower a check to fit new weights.
 """
@@ -32,9 +32,9 @@ PHOTOS = {
 FOG = Path(__file__).parents[1] / "examples" / "fog.jpg"
 
 
-@pytest.fixture(scope="module")
-def captioner():
-    return raincap.load(device="cpu")
+@pytest.fixture(scope="module", params=["default", "large"])
+def captioner(request):
+    return raincap.load(request.param, device="cpu")
 
 
 @pytest.fixture(scope="module")

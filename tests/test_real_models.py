@@ -106,8 +106,10 @@ def test_visibility_is_the_transmission_of_a_clear_or_thickly_veiled_photo(capti
     assert [encoder.prepare(photo).visibility for photo in veiled] == pytest.approx([1, 0.1, 0.05], abs=0.07)
 
 
-def test_the_packaged_weights_are_under_16_megabytes():
-    assert 0 < sum(file.stat().st_size for file in PACKAGED.rglob("*.*")) < 16e6
+def test_the_packaged_weights_stay_small():
+    sizes = {model.name: sum(file.stat().st_size for file in model.rglob("*.*")) for model in PACKAGED.iterdir()}
+    assert sizes.keys() == {"default", "large"}
+    assert 0 < sizes["default"] < 16e6 and 0 < sizes["large"] < 17e6
 
 
 def test_help_does_not_import_torch():

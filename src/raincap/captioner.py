@@ -42,7 +42,7 @@ class Seen:
 def load(
     model: str | Path = "default", *, device: str = "auto", speed: str = "balanced", engine: str = "auto"
 ) -> "Captioner":
-    """Load a packaged model by name, or a model folder. The backbone is downloaded on first use.
+    """Load the packaged model "default" or "large", or a model folder. The backbone is downloaded on first use.
 
     `speed` is "accurate", "balanced", "fast" or "fastest". `engine` is "onnx", "torch" or "auto".
     """

@@ -3,6 +3,7 @@ import pytest
 from raincap.datasets.captions import CaptionedImage, split_set
 from raincap.errors import DataError, UsageError
 from raincap.model.folder import ModelFolder
+from raincap.model.settings import ModelSettings
 from raincap.research.training.recipe import PACKAGED, RestorationWeights, read_recipe
 
 
@@ -75,6 +76,17 @@ def test_steps_caps_every_stage():
 def test_the_packaged_recipe_has_the_networks_of_the_packaged_model():
     manifest, recipe = ModelFolder.find("default").manifest, read_recipe("packaged")
     assert all(recipe.shape(part) == manifest.shape(part) for part in ("backbone", "restorer", "reader"))
+
+
+def test_the_large_model_is_what_its_recipe_gave():
+    manifest, recipe = ModelFolder.find("large").manifest, read_recipe("large")
+    assert all(getattr(recipe, part) == getattr(manifest, part) for part in ModelSettings.model_fields)
+    schedules = {stage: schedule for stage, schedule in recipe.train if schedule}
+    assert manifest.stages.keys() - schedules.keys() == {"restorer", "gate", "detector"}
+    for stage, schedule in schedules.items():
+        record = manifest.stages[stage]
+        assert record.steps == schedule.steps
+        assert record.recipe == {"seed": recipe.seed, "weather": recipe.weather, **schedule.model_dump(mode="json")}
 
 
 @pytest.mark.parametrize(

@@ -109,8 +109,9 @@ def test_known_weights_that_were_damaged_on_their_way_to_an_offline_machine_are_
         hub.fetch("owner/model", PINNED)
 
 
-def test_we_know_the_weights_of_every_revision_that_the_packaged_model_names():
-    manifest = json.loads((Path(raincap.__file__).parent / "weights/default/raincap.json").read_bytes())
+@pytest.mark.parametrize("model", ["default", "large"])
+def test_we_know_the_weights_of_every_revision_that_a_packaged_model_names(model):
+    manifest = json.loads((Path(raincap.__file__).parent / "weights" / model / "raincap.json").read_bytes())
     pinned = {
         (part["name"], part["revision"]) for part in manifest.values() if isinstance(part, dict) and "revision" in part
     }

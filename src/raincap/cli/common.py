@@ -27,7 +27,7 @@ Paths = Annotated[
     # readable=False: an unreadable photo gets its error row instead of stopping the command.
     typer.Argument(metavar="PATH", help="Photos, or folders to search for photos.", readable=False),
 ]
-Model = Annotated[str, typer.Option(metavar="NAME|DIR", help="A model's name or folder.")]
+Model = Annotated[str, typer.Option(metavar="NAME|DIR", help="default, large, or a model's folder.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")]
 Prompt = Annotated[str | None, typer.Option(metavar="TEXT", help="Ask this about each photo, instead of a caption.")]
 Detail = Annotated[bool, typer.Option("--detail", help="Write several sentences instead of one.")]
