@@ -1,10 +1,12 @@
 """Fits a recipe's [confidence] to judged captions, and says which of them would be withheld.
 
     python scripts/fit_confidence.py data/judged.jsonl
+    python scripts/fit_confidence.py data/judged.jsonl data/judged-large.jsonl
 
 Each row has a `split`, a `verdict` (good, edit or wrong) and the caption's `signs`, from `raincap.model.confidence`.
 Only the validation rows are fitted. The wrong captions weigh as much as the rest together. The bias is then moved,
-so that one in ten of the good captions is withheld.
+so that one in ten of the good captions is withheld. A second file, of a model with too few verdicts for weights of its
+own, sets the bias alone.
 """
 
 import json
@@ -17,6 +19,7 @@ from scipy.special import expit, log_expit, logit
 
 from raincap.outputs.rows import LOW_CONFIDENCE
 
+SIGNS = ("certainty", "reader", "agreement", "place")
 PENALTY = 0.002  # on the squared weights
 FALSE_ALARMS = 0.1
 
@@ -34,16 +37,21 @@ def fit(signs: np.ndarray, wrong: np.ndarray) -> np.ndarray:
     return minimize(cost, np.zeros(1 + signs.shape[1]), bounds=[(None, None)] + [(0, None)] * signs.shape[1]).x[1:]
 
 
+def read(path: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each row's signs, split and verdict."""
+    rows = [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
+    signs = np.array([[row["signs"][name] for name in SIGNS] for row in rows])
+    return signs, np.array([row["split"] for row in rows]), np.array([row["verdict"] for row in rows])
+
+
 def main() -> None:
-    rows = [json.loads(line) for line in Path(sys.argv[1]).read_text(encoding="utf-8").splitlines()]
-    names = list(rows[0]["signs"])
-    signs = np.array([[row["signs"][name] for name in names] for row in rows])
-    splits, verdicts = (np.array([row[key] for row in rows]) for key in ("split", "verdict"))
+    signs, splits, verdicts = read(sys.argv[1])
+    weights = fit(signs[splits == "validation"], verdicts[splits == "validation"] == "wrong").round(2)
+    signs, splits, verdicts = read(sys.argv[-1])
     fitted = splits == "validation"
-    weights = fit(signs[fitted], verdicts[fitted] == "wrong").round(2)
     bias = round(logit(LOW_CONFIDENCE) - np.quantile(signs[fitted & (verdicts == "good")] @ weights, FALSE_ALARMS), 2)
     print(f"[confidence]\nleast = {LOW_CONFIDENCE}\nbias = {bias}")
-    print(f"weights = {{ {', '.join(map('{} = {}'.format, names, weights))} }}")
+    print(f"weights = {{ {', '.join(map('{} = {}'.format, SIGNS, weights))} }}")
     warned = expit(bias + signs @ weights) < LOW_CONFIDENCE
     for split in np.unique(splits):
         for verdict in ("wrong", "edit", "good"):
