@@ -248,7 +248,7 @@ raincap.cli.main()
 def test_help_lists_every_speed_and_recipe(run, monkeypatch):
     monkeypatch.setattr("typer.rich_utils.MAX_WIDTH", 200)
     assert "accurate|balanced|fast|fastest" in run("serve --help")[1]
-    assert "one of: flickr8k, packaged, " in run("train --help")[1]
+    assert "one of: flickr8k, large, packaged, " in run("train --help")[1]
 
 
 def test_a_photo_too_large_for_the_memory_costs_only_itself(run, model, monkeypatch):
