@@ -19,7 +19,6 @@ from scipy.special import expit, log_expit, logit
 
 from raincap.outputs.rows import LOW_CONFIDENCE
 
-SIGNS = ("certainty", "reader", "agreement", "place")
 PENALTY = 0.002  # on the squared weights
 FALSE_ALARMS = 0.1
 
@@ -37,21 +36,22 @@ def fit(signs: np.ndarray, wrong: np.ndarray) -> np.ndarray:
     return minimize(cost, np.zeros(1 + signs.shape[1]), bounds=[(None, None)] + [(0, None)] * signs.shape[1]).x[1:]
 
 
-def read(path: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def columns(rows: list[dict], names: list[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each row's signs, split and verdict."""
-    rows = [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
-    signs = np.array([[row["signs"][name] for name in SIGNS] for row in rows])
+    signs = np.array([[row["signs"][name] for name in names] for row in rows])
     return signs, np.array([row["split"] for row in rows]), np.array([row["verdict"] for row in rows])
 
 
 def main() -> None:
-    signs, splits, verdicts = read(sys.argv[1])
+    files = [[*map(json.loads, Path(path).read_text(encoding="utf-8").splitlines())] for path in sys.argv[1:]]
+    names = list(files[0][0]["signs"])
+    signs, splits, verdicts = columns(files[0], names)
     weights = fit(signs[splits == "validation"], verdicts[splits == "validation"] == "wrong").round(2)
-    signs, splits, verdicts = read(sys.argv[-1])
+    signs, splits, verdicts = columns(files[-1], names)
     fitted = splits == "validation"
     bias = round(logit(LOW_CONFIDENCE) - np.quantile(signs[fitted & (verdicts == "good")] @ weights, FALSE_ALARMS), 2)
     print(f"[confidence]\nleast = {LOW_CONFIDENCE}\nbias = {bias}")
-    print(f"weights = {{ {', '.join(map('{} = {}'.format, SIGNS, weights))} }}")
+    print(f"weights = {{ {', '.join(map('{} = {}'.format, names, weights))} }}")
     warned = expit(bias + signs @ weights) < LOW_CONFIDENCE
     for split in np.unique(splits):
         for verdict in ("wrong", "edit", "good"):

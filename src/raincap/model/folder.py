@@ -13,7 +13,7 @@ from pydantic import Field, ValidationError
 from safetensors import SafetensorError
 
 from raincap.errors import ModelError
-from raincap.model import MANIFEST, PACKAGED, hides_packaged, local
+from raincap.model import MANIFEST, PACKAGED, local, models_in, names_packaged
 from raincap.model.settings import ModelSettings, Settings, explain
 from raincap.system.storage import write_atomically
 
@@ -54,11 +54,12 @@ class ModelFolder:
     @classmethod
     def find(cls, model: str | Path) -> "ModelFolder":
         """Open the packaged model of that name, or else the folder at that path."""
-        packaged = sorted(entry.parent.name for entry in PACKAGED.glob(f"*/{MANIFEST}"))
-        if model in packaged and not hides_packaged(model):
+        if names_packaged(model, PACKAGED):
             return cls.open(PACKAGED / model)
         if not Path(model).is_dir():
-            raise ModelError(f"{model}: no such model. Give a model folder, or one of: {', '.join(packaged)}.")
+            raise ModelError(
+                f"{model}: no such model. Give a model folder, or one of: {', '.join(models_in(PACKAGED))}."
+            )
         return cls.open(Path(model))
 
     @classmethod

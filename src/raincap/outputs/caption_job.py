@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import raincap
 from raincap.errors import ImageError
-from raincap.model import MANIFEST, PACKAGED, hides_packaged
+from raincap.model import MANIFEST, PACKAGED, names_packaged
 from raincap.model.result import Caption
 
 if TYPE_CHECKING:  # `--help` need not load an engine.
@@ -33,8 +33,7 @@ class CaptionJob:
 
     @property
     def is_packaged(self) -> bool:
-        names = [manifest.parent.name for manifest in PACKAGED.glob(f"*/{MANIFEST}")]
-        return self.model in names and not hides_packaged(self.model)
+        return names_packaged(self.model, PACKAGED)
 
     def settings(self) -> dict[str, object]:
         """What all the rows of one file must share. A model is known by its manifest, wherever it is kept."""
