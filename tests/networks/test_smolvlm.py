@@ -17,7 +17,7 @@ from raincap.model.search import Limits, search
 from raincap.model.sentences import settled, tidy
 from raincap.model.settings import SmolVLMSettings
 from raincap.networks.backbone import View
-from raincap.networks.smolvlm_backbone import SmolVLM
+from raincap.networks.smolvlm_backbone import SmolVLM, Words
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +108,8 @@ def test_every_beam_has_the_probability_that_transformers_gives_it(backbone, sto
 def test_the_loss_on_packed_captions_is_that_of_each_alone(backbone, stock, images, tiny_smolvlm):
     tokenizer, captions = AutoTokenizer.from_pretrained(tiny_smolvlm), ["A dog runs here.", "cat", "A cat sits."]
     alone = torch.cat([stock_log_p(stock, tokenizer, images[0], tokenizer.encode(each)) for each in captions])
-    packed = backbone.predict(backbone.encode(images[:1])[0], captions, backbone.new_style())
+    words = [Words(captions), Words([*captions, *captions], ["Is it raining?"])]  # The first is padded to the second.
+    packed, _ = backbone.predict(backbone.encode(images[:2]), words, backbone.new_style())
     assert torch.nn.functional.cross_entropy(packed.logits, packed.tokens).item() == pytest.approx(
         -alone.mean().item(), abs=0.01
     )

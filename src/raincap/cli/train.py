@@ -20,7 +20,9 @@ Minutes = Annotated[float | None, typer.Option(min=0, help="Pause training after
 Workers = Annotated[int, typer.Option(min=0, help="Extra threads that read photos and make the rain.")]
 
 
-StageChoice = Literal["target", "restorer", "source", "match", "style", "joint", "gate", "detector", "reader", "all"]
+StageChoice = Literal[
+    "target", "restorer", "source", "match", "style", "joint", "gate", "detr", "detector", "reader", "all"
+]
 
 
 def train(

@@ -14,7 +14,7 @@ def detr(g: Graph, model: DetrFiles, ranges: np.ndarray) -> None:
     queries = weights["model.query_position_embeddings.weight"]
 
     def linear(rows: Value, name: str) -> Value:
-        return g.linear(rows, weights.linear(name), exact=True)
+        return g.linear(rows, model.linear(name), exact=True)
 
     def add_and_norm(tokens: Value, change: Value, name: str) -> Value:
         return g.LayerNormalization(g.Add(tokens, change), *weights.norm(name))

@@ -125,7 +125,7 @@ class Engine(ABC):
 
     @cached_property
     def detr(self) -> DetrFiles:
-        return DetrFiles(self.folder.manifest.detector)
+        return DetrFiles.of(self.folder)
 
     @cached_property
     def detr_ranges(self) -> np.ndarray:

@@ -125,7 +125,7 @@ class TorchEngine(Engine):
 
     def detr_states(self, pixels: np.ndarray) -> np.ndarray:
         inputs = (torch.as_tensor(each, device=self.device) for each in (pixels, self.detr.positions(pixels)))
-        return self._once("detr", self._load_detr)(*inputs).cpu().numpy()
+        return self._once("detr", self._load_detr)(*inputs)[0].cpu().numpy()
 
     def encoder_id(self, encoder: EncoderName) -> str:
         if encoder == "target":

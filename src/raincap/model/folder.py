@@ -19,13 +19,13 @@ from raincap.system.storage import write_atomically
 
 FORMAT_VERSION = 1
 
-StageName = Literal["target", "restorer", "source", "match", "gate", "detector", "style", "reader"]
+StageName = Literal["target", "restorer", "source", "match", "detr", "gate", "detector", "style", "reader"]
 
 # The sections of the manifest that name the pretrained models on which a stage's weights rest.
 _RESTS_ON: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("target", "source", "match", "style"), ("backbone",)),
     "reader": ("backbone", "reader"),
-    "detector": ("detector",),
+    **dict.fromkeys(("detr", "detector"), ("detector",)),
 }
 
 

@@ -1,6 +1,7 @@
 """Token merging (after Bolya et al., 2023): neighbouring patches that look alike go on as one token."""
 
 import math
+from functools import cache
 
 import numpy as np
 
@@ -12,31 +13,40 @@ def merge(patches: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray]:
 
     Gives the number of each patch's token, and each token's count of patches.
     """
-    merges = round((1 - share) * len(patches))
-    leaders = _lead(_pairs_by_likeness(patches) if merges else [], len(patches), merges)
+    side = math.isqrt(len(patches))
+    centred = patches - patches.mean(1, keepdims=True)
+    normed = centred / np.sqrt(np.einsum("nd,nd->n", centred, centred) / patches.shape[1] + 1e-5)[:, None]
+    likeness = [
+        np.einsum("nd,nd->n", normed[: len(normed) - step], normed[step:])[firsts] for step, firsts in touching(side)
+    ]
+    return merge_alike(np.concatenate(likeness), side, share)
+
+
+def merge_alike(likeness: np.ndarray, side: int, share: float) -> tuple[np.ndarray, np.ndarray]:
+    """As `merge`, given how alike each pair of `touching` is."""
+    pairs = np.hstack([[firsts, firsts + step] for step, firsts in touching(side)])
+    best_first = pairs.T[np.lexsort([*pairs[::-1], -likeness])].tolist()
+    leaders = _lead(best_first, side**2, round((1 - share) * side**2))
     _, group, sizes = np.unique(leaders, return_inverse=True, return_counts=True)
     return group, sizes
 
 
-def _pairs_by_likeness(patches: np.ndarray) -> list[tuple[int, int]]:
-    """The patches that touch at an edge or a corner, most alike first."""
-    side = math.isqrt(len(patches))
-    centred = patches - patches.mean(1, keepdims=True)
-    normed = centred / np.sqrt(np.einsum("nd,nd->n", centred, centred) / patches.shape[1] + 1e-5)[:, None]
-    columns = np.arange(len(patches)) % side
-    pairs: list[tuple[float, int, int]] = []
-    for down, across in _NEIGHBOURS:
-        step = down * side + across
-        likeness = np.einsum("nd,nd->n", normed[: len(normed) - step], normed[step:])
-        (firsts,) = np.nonzero(np.isin(columns[: len(likeness)] + across, range(side)))
-        pairs += zip((-likeness[firsts]).tolist(), firsts.tolist(), (firsts + step).tolist(), strict=True)
-    return [(first, second) for _, first, second in sorted(pairs)]
+@cache
+def touching(side: int) -> list[tuple[int, np.ndarray]]:
+    """For each direction: the step to a neighbour in a square grid, and the patches that have one there."""
+    rows, columns = np.divmod(np.arange(side**2), side)
+    return [
+        (down * side + across, np.flatnonzero((rows + down < side) & np.isin(columns + across, range(side))))
+        for down, across in _NEIGHBOURS
+    ]
 
 
-def _lead(pairs: list[tuple[int, int]], count: int, merges: int) -> list[int]:
+def _lead(pairs: list[list[int]], count: int, merges: int) -> list[int]:
     """The patch that each one joins, best pairs first. Only a lone patch joins, and only a leader: no chains form."""
     leader, leading = list(range(count)), set()
     for pair in pairs:
+        if not merges:
+            break
         for patch, other in (pair, pair[::-1]):
             if merges and leader[patch] == patch and patch not in leading and leader[other] == other:
                 leader[patch] = other

@@ -10,7 +10,7 @@ from raincap.model.choices import Speed
 from raincap.model.folder import ModelFolder, StageName
 from raincap.model.local import model_id
 from raincap.model.settings import SmolVLMSettings
-from raincap.model.weight_files import Checkpoint, Layer
+from raincap.model.weight_files import Checkpoint, Layer, folded
 from raincap.system import hub
 
 MODEL_TYPES = ("idefics3", "smolvlm")
@@ -141,24 +141,18 @@ class SmolVLMFiles:
         return int(np.prod(shapes[0][1:])), sum(shape[0] for shape in shapes)
 
     def adapted(self, site: Site, adapters: Mapping[str, np.ndarray], strength: float = 1.0) -> Layer:
-        """The site's layers as one, with its adapter folded in, if it has one, so that it costs nothing in use."""
-        weight, bias = self.checkpoint.linear(*site.layers)
-        if f"{site.adapter}.up.weight" in adapters:
-            up, down = (adapters[f"{site.adapter}.{part}.weight"] for part in ("up", "down"))
-            weight = weight + np.einsum("or,ri->oi", strength * up, down)  # `@` would depend on the count of threads.
-        if f"{site.adapter}.up.bias" in adapters:
-            bias = bias + strength * adapters[f"{site.adapter}.up.bias"]
-        return weight, bias
+        """The site's layers as one, with its adapter folded in."""
+        return folded(self.checkpoint.linear(*site.layers), adapters, site.adapter, strength)
 
     def text_gains(self, block: int) -> list[np.ndarray]:
         """Of a block's two norms."""
         return [self.checkpoint[f"{TEXT}.layers.{block}.{at}_layernorm.weight"] for at in ("input", "post_attention")]
 
     def rotation(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Rotary position embedding: the factors [T, size] of a head, and of that head with its halves swapped."""
-        angles = positions[:, None] * self.text.rope_theta ** -(np.arange(0, self.head_size, 2) / self.head_size)
+        """Rotary position embedding: the factors [..., size] of a head, and of that head with its halves swapped."""
+        angles = positions[..., None] * self.text.rope_theta ** -(np.arange(0, self.head_size, 2) / self.head_size)
         cosines, sines = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
-        return np.hstack([cosines, cosines]), np.hstack([-sines, sines])
+        return np.concatenate([cosines, cosines], -1), np.concatenate([-sines, sines], -1)
 
 
 def nearest_cells(side: int, count: int) -> np.ndarray:

@@ -1,7 +1,7 @@
 """A pretrained model's weight files, read an array at a time so that they are never all in memory."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +11,17 @@ Layer = tuple[np.ndarray, np.ndarray | None]  # a linear layer's weight [outputs
 
 # NumPy has no bfloat16, and the package that adds it takes over a second to import. So the arrays are mapped here.
 _TYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "F64": "<f8"}
+
+
+def folded(layer: Layer, adapters: Mapping[str, np.ndarray], name: str, strength: float = 1.0) -> Layer:
+    """The layer with the adapter of this name folded in, if there is one, so that it costs nothing in use."""
+    weight, bias = layer
+    if f"{name}.up.weight" in adapters:
+        up, down = (adapters[f"{name}.{part}.weight"] for part in ("up", "down"))
+        weight = weight + np.einsum("or,ri->oi", strength * up, down)  # `@` would depend on the count of threads.
+    if f"{name}.up.bias" in adapters:
+        bias = bias + strength * adapters[f"{name}.up.bias"]
+    return weight, bias
 
 
 class Checkpoint:

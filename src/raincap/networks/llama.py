@@ -32,27 +32,23 @@ class Llama:
         past: Sequence[Tensor] = (),
     ) -> tuple[np.ndarray, list[Tensor]]:
         """As a `search.Language`."""
-        logits, known = self.forward(torch.as_tensor(inputs, device=self.device), positions, sees, wanted, past, {})
-        return logits.cpu().numpy(), known
+        states, known = self.forward(torch.as_tensor(inputs, device=self.device), positions, sees, past, {})
+        return self.logits(states[:, list(wanted)]).cpu().numpy(), known
 
     def forward(
-        self,
-        hidden: Tensor,
-        positions: np.ndarray,
-        sees: np.ndarray,
-        wanted: Sequence[int],
-        past: Sequence[Tensor],
-        learning: Adapters,
+        self, hidden: Tensor, positions: np.ndarray, sees: np.ndarray, past: Sequence[Tensor], learning: Adapters
     ) -> tuple[Tensor, list[Tensor]]:
-        """The same in tensors, with the adapters that are being trained."""
+        """The last states, with the adapters that are being trained. `positions` is [T], or [B, 1, T]."""
         cosines, sines = (torch.as_tensor(each, device=self.device) for each in self.model.rotation(positions))
         mask = torch.as_tensor(np.where(sees, np.float32(0), np.float32(-np.inf))[:, None], device=self.device)
         known = []
         for number, block in enumerate(self.blocks):
             hidden, held = block(hidden, cosines, sines, mask, past[number] if past else None, learning)
             known.append(held)
-        normed = F.rms_norm(hidden[:, list(wanted)], self.gain.shape, self.gain, self.model.text.rms_norm_eps)
-        return self.head(normed), known
+        return hidden, known
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.head(F.rms_norm(states, self.gain.shape, self.gain, self.model.text.rms_norm_eps))
 
 
 class _Block:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from raincap.model import smolvlm
-from raincap.model.merging import merge
+from raincap.model.merging import merge_alike, touching
 from raincap.model.smolvlm import Site, SmolVLMFiles
 from raincap.networks.adapters import Adapters, Frozen
 from raincap.networks.backbone import View
@@ -42,7 +43,7 @@ class Vision:
         for block in blocks[:unmerged]:
             tokens = block(tokens, adapters, None)
         if blocks[unmerged:]:
-            tokens = torch.stack([_run_merged(blocks[unmerged:], one, adapters, keep) for one in tokens])
+            tokens = _run_merged(blocks[unmerged:], tokens, side, adapters, keep)
         if view and view.depth:
             return F.layer_norm(tokens, tokens.shape[-1:])
         cells = smolvlm.feature_cells(side, side if view else grid, self.model.scale)
@@ -69,14 +70,28 @@ class _Block:
         return tokens + self.layers["mlp_down"].adapted(hidden, adapters)
 
 
-def _run_merged(blocks: list[_Block], patches: Tensor, adapters: Adapters, keep: float) -> Tensor:
-    """A token draws the attention that its patches would have drawn, and they all change as it does."""
-    group, sizes = (torch.as_tensor(each).to(patches.device) for each in merge(patches.numpy(force=True), keep))
-    merged = patches.new_zeros(len(sizes), patches.shape[1]).index_add_(0, group, patches) / sizes[:, None]
-    tokens, bias = merged[None], sizes.log().view(1, 1, 1, -1)
+def _run_merged(blocks: list[_Block], patches: Tensor, side: int, adapters: Adapters, keep: float) -> Tensor:
+    """A token draws the attention that its patches would have drawn, and they all change as it does.
+
+    A photo with fewer tokens than another is filled up with tokens of no patches, which draw none.
+    """
+    groups = np.stack([merge_alike(each, side, keep)[0] for each in _likeness(patches.detach(), side)])
+    group, count = torch.as_tensor(groups, device=patches.device)[..., None], int(groups.max()) + 1
+    sizes = patches.new_zeros(len(patches), count, 1).scatter_add_(1, group, torch.ones_like(patches[..., :1]))
+    group = group.expand_as(patches)
+    merged = patches.new_zeros(len(patches), count, patches.shape[2]).scatter_add_(1, group, patches)
+    tokens = merged = merged / sizes.clamp(min=1)
+    bias = sizes.log().view(len(patches), 1, 1, count)
     for block in blocks:
         tokens = block(tokens, adapters, bias)
-    return patches + (tokens[0] - merged)[group]
+    return patches + (tokens - merged).gather(1, group)
+
+
+def _likeness(patches: Tensor, side: int) -> np.ndarray:
+    """[B, pairs], as `merging.merge` has it. It is worked out here, so that the patches stay on their device."""
+    normed = F.layer_norm(patches, patches.shape[-1:])
+    each = [(normed * normed.roll(-step, 1)).sum(2).numpy(force=True)[:, firsts] for step, firsts in touching(side)]
+    return np.hstack(each)
 
 
 def _layer(model: SmolVLMFiles, site: Site, device: torch.device, dtype: torch.dtype) -> Frozen:

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from raincap.errors import DataError
 from raincap.model.choices import Speed
-from raincap.model.decoding import Decoder
+from raincap.model.decoding import Decoder, Tree
 from raincap.model.folder import ModelFolder
 from raincap.model.sentences import Sentence
 from raincap.model.settings import SmolVLMSettings
@@ -20,6 +21,13 @@ from raincap.networks.llama import Llama
 from raincap.networks.siglip import Vision
 from raincap.networks.stored_weights import arrays_of, fingerprint, load_stage
 from raincap.system import hub
+
+
+class Words(NamedTuple):
+    """What the decoder is to learn of one photo."""
+
+    captions: Sequence[str]
+    questions: Sequence[str] = ()
 
 
 class Prediction(NamedTuple):
@@ -132,21 +140,37 @@ class SmolVLM(Backbone):
     def caption(self, features: Tensor) -> list[Sentence]:
         return self.decoder.caption(features.numpy(force=True))
 
-    def predict(
-        self, features: Tensor, captions: Sequence[str], style: nn.Module, questions: Sequence[str] = ()
-    ) -> Prediction:
-        """The captions and questions branch off one sequence, so that the photo is read once for all of them."""
+    def predict(self, features: Tensor, words: Sequence[Words], style: nn.Module) -> list[Prediction]:
+        """For each photo's features [B, L, D]. Its words branch off one sequence, so that it is read only once."""
         decoder, device = self.decoder, features.device
-        tree, asked = decoder.tree_of(questions, len(features))
+        trees, targets, places = zip(*(self._branches(each, features.shape[1]) for each in words), strict=True)
+        longest = max(len(tree.tokens) for tree in trees)
+        sees = np.stack([np.eye(len(trees[0].trunk) + longest, dtype=bool)] * len(trees))  # Padding sees only itself.
+        for number, tree in enumerate(trees):
+            own = tree.layout()[1][0]
+            sees[number, : len(own), : len(own)] = own
+        rows = [
+            token for tree in trees for token in [*decoder.before, *tree.tokens, *[0] * (longest - len(tree.tokens))]
+        ]
+        embedded = torch.as_tensor(decoder.embed(rows), device=device).unflatten(0, (len(trees), -1))
+        before, after = embedded.split([len(decoder.before), longest], 1)
+        inputs, positions = torch.cat([before, features, after], 1), sees.sum(2)[:, None] - 1
+        states, _ = self.language.forward(inputs, positions, sees, (), _named(style))
+        wanted = [number * states.shape[1] + place for number, own in enumerate(places) for place in own]
+        logits = self.language.logits(states.flatten(0, 1)[wanted])
+        answers = logits[:, decoder.yes_and_no].float().diff().neg()[:, 0].split([*map(len, places)])
+        tokens = torch.tensor([token for own in targets for token in own], device=device).split([*map(len, targets)])
+        each = zip(logits.split([*map(len, places)]), tokens, answers, strict=True)
+        return [Prediction(said[: len(true)], true, odds[len(true) :]) for said, true, odds in each]
+
+    def _branches(self, words: Words, features: int) -> tuple[Tree, list[int], list[int]]:
+        """The tree, the captions' tokens, and the places that predict first these and then the answers."""
+        decoder = self.decoder
+        tree, asked = decoder.tree_of(words.questions, features)
         prompt = tree.add(decoder.asking(self.settings.prompt))
-        targets = [decoder.tokens(f" {caption}", text=True)[: self.settings.max_tokens] for caption in captions]
+        targets = [decoder.tokens(f" {each}", text=True)[: self.settings.max_tokens] for each in words.captions]
         predicts = [place for target in targets for place in tree.add(target[:-1], prompt)[len(prompt) - 1 :]]
-        before, after = (torch.as_tensor(decoder.embed(each), device=device) for each in (decoder.before, tree.tokens))
-        inputs = torch.cat([before, features, after])[None]
-        (logits,), _ = self.language.forward(inputs, *tree.layout(), predicts + asked, (), _named(style))
-        yes, no = logits[len(predicts) :, decoder.yes_and_no].unbind(1)
-        tokens = torch.tensor([token for target in targets for token in target], device=device)
-        return Prediction(logits[: len(predicts)], tokens, yes - no)
+        return tree, [token for target in targets for token in target], predicts + asked
 
 
 def _named(adapters: nn.Module | None, scale: float = 1.0) -> Adapters:

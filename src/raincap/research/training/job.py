@@ -23,6 +23,7 @@ _SHAPED_BY: dict[StageName, tuple[str, ...]] = {
     "restorer": ("restorer",),
     "source": ("backbone",),
     "match": ("backbone", "restorer"),
+    "detr": ("detector",),
     "gate": ("restorer",),
     "style": ("backbone",),
     "reader": ("backbone", "reader"),
@@ -35,6 +36,7 @@ _CHOSEN_FOR: dict[StageName, set[str]] = {
     "match": {"strength", "keep", "clear_below"},
     "style": _DECODING | {"style_rank", "style_blocks", "answers", "confidence"},
     "reader": {"reader"},
+    "detr": {"detector"},
     "detector": {"detector"},
 }
 

@@ -1,28 +1,30 @@
 """The joint stage: restorer, source encoder and style learn together, on whole photos and through every block."""
 
+from collections import defaultdict
+
 import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor, nn
+from torch.utils.data import default_collate
 
 from raincap.datasets.pairs import pair_of
 from raincap.media.images import load_image, to_float
-from raincap.networks.backbone import MatchedEncoder
-from raincap.networks.smolvlm_backbone import Prediction, SmolVLM
+from raincap.networks.backbone import MatchedEncoder, View
+from raincap.networks.smolvlm_backbone import SmolVLM
 from raincap.networks.tensors import enlarge, to_square, to_tensors
 from raincap.research.training.losses import agreement_loss, direction_loss, feature_loss, restoration_losses
-from raincap.research.training.mixture import Mixture, Sample
+from raincap.research.training.mixture import Mixture
 from raincap.research.training.recipe import JointSchedule
 from raincap.research.training.stage import Batch, Losses, Progress, Stage
 from raincap.research.training.styling import word_losses
-from raincap.weather.presets import Preset, find_preset
+from raincap.weather.presets import find_preset
 
 
 class JointStage(Stage):
-    """In added weather it matches the clear photo, in its features and in the words that the decoder would choose.
+    """It matches the frozen encoder on the clear photo, in its features and in the words that the decoder would choose.
 
-    A photo as it came has no clear twin, so it teaches through its captions and questions alone. Half of
-    these are mirrored, as the decoder may have learned them by heart.
+    A photo with no weather added is its own clear twin. Half of the photos are mirrored, lest they be learned by heart.
     """
 
     schedule: JointSchedule
@@ -40,64 +42,84 @@ class JointStage(Stage):
         return self.schedule.restorer_rate if name.startswith("match.restorer.") else 1.0
 
     def example(self, index: int, validation: bool, rng: np.random.Generator) -> Batch:
-        """Examples differ in size and cannot be stacked, so `forward` makes each from its seed."""
-        return {"index": torch.tensor(self.place(index, validation)), "seed": torch.tensor(rng.integers(2**62))}
+        sample = self.samples[index := self.place(index, validation)]
+        photo = load_image(sample.item.path, at_least=self.backbone.input_size)
+        if not validation and sample.mirrors and rng.random() < 0.5:
+            photo = ImageOps.mirror(photo)
+        photo, side = sample.filmed(photo, rng), self.backbone.seen_at(sample.speed, 1)[0]
+        example = {
+            "index": torch.tensor(index),
+            "twin": to_square(photo, self.backbone.input_size)[0],
+            "learns_clear": torch.tensor(not validation and rng.random() < self.schedule.clear),
+        }
+        if not sample.weather:
+            return example if side == self.backbone.input_size else example | {"small": to_square(photo, side)[0]}
+        size = int(rng.choice(self.schedule.sizes))
+        pair = pair_of(to_float(photo.resize((size, size), Image.Resampling.BICUBIC)), find_preset(sample.weather), rng)
+        # An enlarged photo has no fine detail, and would teach the restorer to blur.
+        return example | to_tensors(pair) | {"sharp": torch.tensor(size <= min(photo.size))}
+
+    def collate(self, examples: list[Batch]) -> Batch:
+        """Only like examples can be stacked. The keys of each stack start with its number."""
+        alike = defaultdict(list)
+        for each in examples:
+            shapes = [tensor.shape for tensor in each.values()]
+            alike[self.samples[each["index"]].speed == "fastest", bool(each.get("sharp")), *shapes].append(each)
+        stacks = enumerate(map(default_collate, alike.values()))
+        return {f"{number} {name}": tensor for number, stack in stacks for name, tensor in stack.items()}
 
     def forward(self, batch: Batch, progress: Progress) -> Losses:
-        each = [
-            self._losses(self.samples[index], np.random.default_rng(seed), batch["index"].device)
-            for index, seed in zip(batch["index"].tolist(), batch["seed"].tolist(), strict=True)
-        ]
-        names, nothing = self._names(), torch.zeros((), device=batch["index"].device)
-        return {name: torch.stack([losses.get(name, nothing) for losses in each]).mean() for name in names}
-
-    def _names(self) -> list[str]:
-        """The same for every batch. A photo as it came adds 0 to the losses that need a clear twin."""
-        restoring = [name for name, weight in self.schedule.losses if weight or name == "pixels"]
-        words = ["captions", "clear_captions", *["answers"] * self.backbone.settings.answers]
-        return ["loss", *restoring, "direction", "agreement", "features", *words]
-
-    def _losses(self, sample: Sample, rng: np.random.Generator, device: torch.device) -> Losses:
-        photo = load_image(sample.item.path, at_least=self.backbone.input_size)
-        if sample.weather:
-            return self._in_added_weather(photo, sample, find_preset(sample.weather), rng, device)
-        side, view = self.backbone.seen_at(sample.speed, float(rng.choice(self.schedule.keep)))
-        if self.training and sample.mirrors and rng.random() < 0.5:
-            photo = ImageOps.mirror(photo)
-        source = self.trained.get_submodule("match.source")
-        return self._words(self.backbone.encode(to_square(photo, side).to(device), source, view), sample)[0]
-
-    def _words(self, features: Tensor, sample: Sample) -> tuple[Losses, Prediction]:
-        terms, said = word_losses(self.backbone, self.trained.get_submodule("style"), features[0], sample)
-        total = self.schedule.captions * terms["captions"] + self.schedule.questions * terms["answers"]
-        return {"loss": total, **terms}, said
-
-    def _in_added_weather(
-        self, photo: Image.Image, sample: Sample, weather: Preset, rng: np.random.Generator, device: torch.device
-    ) -> Losses:
-        schedule, encoder = self.schedule, self.trained.get_submodule("match")
-        size = int(rng.choice(schedule.sizes))
-        pair = pair_of(to_float(photo.resize((size, size), Image.Resampling.BICUBIC)), weather, rng)
-        truth = {name: image[None].to(device) for name, image in to_tensors(pair).items()}
-        # An enlarged photo has no fine detail, and would teach the restorer to blur.
-        with torch.set_grad_enabled(torch.is_grad_enabled() and schedule.restorer_rate > 0 and size <= min(photo.size)):
-            estimate = encoder.get_submodule("restorer")(truth["rainy"])  # Eq. 9
-        losses = restoration_losses(estimate, truth, schedule.losses)
-
-        side, view = self.backbone.seen_at(sample.speed, float(rng.choice(schedule.keep)))
-        restored = enlarge(estimate.restored.clamp(0, 1), side)
-        source = self.backbone.encode(restored, encoder.get_submodule("source"), view)  # Eq. 10
+        stacks: dict[str, Batch] = defaultdict(dict)
+        for key, tensor in batch.items():
+            stacks[key.split()[0]][key.split()[1]] = tensor
+        index, twins, learns_clear = (
+            torch.cat([stack[name] for stack in stacks.values()]) for name in ("index", "twin", "learns_clear")
+        )
+        schedule, samples = self.schedule, [self.samples[at] for at in index.tolist()]
+        # The names are the same for every batch. A photo with no weather added counts as 0.
+        losses = {name: twins.new_zeros(()) for name, weight in [("loss", 1), *schedule.losses] if weight}
+        losses["pixels"], seen = twins.new_zeros(()), []
+        for stack in stacks.values():
+            images, restoring = self._restore(stack)
+            losses |= {name: losses[name] + len(images) / len(index) * loss for name, loss in restoring.items()}
+            seen += [images]
+        keep = float(np.random.default_rng(progress.seed).choice(schedule.keep))
+        source = self._encode(seen, [self.backbone.seen_at(each.speed, keep) for each in samples])  # Eq. 10
         with torch.no_grad():
-            target = self.backbone.encode_clear(to_square(photo, self.backbone.input_size).to(device))
-        words, said = self._words(source, sample)
-        learns_clear = self.training and rng.random() < schedule.clear
-        with torch.set_grad_enabled(learns_clear):
-            clear, said_of_clear = self._words(target, sample)
+            target = self.backbone.encode_clear(twins)
+
+        words, said = word_losses(
+            self.backbone, self.trained.get_submodule("style"), torch.cat([source, target]), samples * 2
+        )
+        (captions, clear_captions), (answers, _) = words["captions"].chunk(2), words["answers"].chunk(2)
+        of_seen, of_clear = (schedule.captions * words["captions"] + schedule.questions * words["answers"]).chunk(2)
+        twinned = zip(said[: len(samples)], said[len(samples) :], strict=True)
         terms = {
             "direction": direction_loss(source, target),
-            "agreement": agreement_loss(said.logits, said_of_clear.logits),
+            "agreement": torch.stack([agreement_loss(ours.logits, clear.logits) for ours, clear in twinned]).mean(),
         }
         total = losses["loss"] + sum(getattr(schedule, name) * term for name, term in terms.items())
-        total = total + words["loss"] + learns_clear * clear["loss"]
-        others = {"clear_captions": clear["captions"], "features": feature_loss(source, target), "loss": total}
-        return losses | words | terms | others
+        reported = {"features": feature_loss(source, target), "captions": captions, "clear_captions": clear_captions}
+        reported |= {"answers": answers} if self.backbone.settings.answers else {}
+        reported["loss"] = total + of_seen + learns_clear * of_clear
+        return losses | terms | {name: each.mean() for name, each in reported.items()}
+
+    def _restore(self, stack: Batch) -> tuple[Tensor, Losses]:
+        """What the encoder is to see, and the restorer's losses."""
+        if "rainy" not in stack:
+            return stack.get("small", stack["twin"]), {}
+        learns = self.schedule.restorer_rate > 0 and bool(stack["sharp"][0])
+        with torch.set_grad_enabled(torch.is_grad_enabled() and learns):
+            estimate = self.trained.get_submodule("match.restorer")(stack["rainy"])  # Eq. 9
+        return estimate.restored.clamp(0, 1), restoration_losses(estimate, stack, self.schedule.losses)
+
+    def _encode(self, stacks: list[Tensor], ways: list[tuple[int, View]]) -> Tensor:
+        """Each photo at its side and with its view, in one pass for each of these."""
+        photos = [photo for stack in stacks for photo in stack.split(1)]
+        features: dict[int, Tensor] = {}
+        for side, view in dict.fromkeys(ways):
+            alike = [number for number, way in enumerate(ways) if way == (side, view)]
+            images = torch.cat([enlarge(photos[number], side) for number in alike])
+            encoded = self.backbone.encode(images, self.trained.get_submodule("match.source"), view)
+            features.update(zip(alike, encoded, strict=True))
+        return torch.stack([features[number] for number in range(len(photos))])

@@ -53,6 +53,19 @@ def answer_loss(log_odds: Tensor, answers: Sequence[bool]) -> Tensor:
     return F.binary_cross_entropy_with_logits(log_odds, truth, reduction="sum") / max(1, len(answers))
 
 
+def box_overlap(first: Tensor, second: Tensor) -> Tensor:
+    """The generalised IoU (Rezatofighi et al., 2019) of boxes [..., 4], which has a slope even where they are apart."""
+    (low, high), (other_low, other_high) = first.chunk(2, -1), second.chunk(2, -1)
+    shared = _area(high.minimum(other_high) - low.maximum(other_low))
+    union = (_area(high - low) + _area(other_high - other_low) - shared).clamp(min=1e-9)
+    hull = _area(high.maximum(other_high) - low.minimum(other_low)).clamp(min=1e-9)
+    return shared / union - (hull - union) / hull
+
+
+def _area(sides: Tensor) -> Tensor:
+    return sides[..., 0].clamp(min=0) * sides[..., 1].clamp(min=0)
+
+
 def squared_weights(network: nn.Module) -> Tensor:
     return torch.stack([each.square().sum() for each in network.parameters() if each.ndim > 1]).sum()
 

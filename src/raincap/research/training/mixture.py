@@ -86,9 +86,12 @@ class Sample:
 
     def shown(self) -> Image.Image:
         photo = add_rain(self.clean(), weather=self.weather, seed=self.seed) if self.weather else self.clean()
+        return self.filmed(photo, np.random.default_rng(int.from_bytes(hashlib.sha256(self.key().encode()).digest())))
+
+    def filmed(self, photo: Image.Image, rng: np.random.Generator) -> Image.Image:
+        """The photo as `shown_as` has it."""
         if self.shown_as is None:
             return photo
-        rng = np.random.default_rng(int.from_bytes(hashlib.sha256(self.key().encode()).digest()))
         if self.shown_as == "graphic":
             return draw_graphic(rng)
         return as_fixed_camera(photo, rng, infrared=self.shown_as == "infrared")

@@ -1,5 +1,6 @@
 """How the weights move: the optimizers, and the course of the learning rate."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -40,15 +41,15 @@ def descend(optimizers: list[Optimizer], factor: float) -> None:
         optimizer.zero_grad()
 
 
-def orthogonalise(matrix: Tensor) -> Tensor:
-    """Bring every singular value near to 1 with five Newton–Schulz steps."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalise(matrix.T).T
-    matrix = matrix / (matrix.norm() + 1e-12)
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Bring every singular value of each matrix [..., M, N] near to 1 with five Newton–Schulz steps."""
+    if matrices.shape[-2] > matrices.shape[-1]:
+        return orthogonalise(matrices.mT).mT
+    matrices = matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + 1e-12)
     for _ in range(5):
-        gram = matrix @ matrix.T
-        matrix = 3.4445 * matrix + (-4.7750 * gram + 2.0315 * gram @ gram) @ matrix
-    return matrix
+        gram = matrices @ matrices.mT
+        matrices = 3.4445 * matrices + (-4.7750 * gram + 2.0315 * gram @ gram) @ matrices
+    return matrices
 
 
 class Muon(Optimizer):
@@ -64,12 +65,17 @@ class Muon(Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
+            alike = defaultdict(list)  # Weights of one shape go together, which spares a GPU thousands of calls.
             for weight in group["params"]:
-                if weight.grad is None:
-                    continue
-                velocity = self.state[weight].setdefault("velocity", torch.zeros_like(weight))
-                velocity.lerp_(weight.grad, 1 - group["momentum"])
-                update = orthogonalise(weight.grad.lerp(velocity, group["momentum"]).flatten(1))
-                weight.mul_(1 - self.weight_decay * group["lr"])
+                if weight.grad is not None:
+                    if "velocity" not in self.state[weight]:
+                        self.state[weight]["velocity"] = torch.zeros_like(weight)
+                    velocity = self.state[weight]["velocity"].lerp_(weight.grad, 1 - group["momentum"])
+                    alike[weight.shape].append((weight, weight.grad.lerp(velocity, group["momentum"])))
+            for pairs in alike.values():
+                weights, directions = zip(*pairs, strict=True)
+                updates = orthogonalise(torch.stack(directions).flatten(2))
                 # Scaled to the size of Adam's updates, so that one learning rate serves both.
-                weight.sub_(update.reshape_as(weight), alpha=0.2 * max(update.shape) ** 0.5 * group["lr"])
+                rate = 0.2 * max(updates.shape[1:]) ** 0.5 * group["lr"]
+                for weight, update in zip(weights, updates, strict=True):
+                    weight.mul_(1 - self.weight_decay * group["lr"]).sub_(update.reshape_as(weight), alpha=rate)

@@ -141,6 +141,14 @@ class ReaderSchedule(MixSchedule):
     caution: dict[Literal["weather", "night"], NonNegativeFloat] = Field(default_factory=dict)
 
 
+class DetrSchedule(MixSchedule):
+    """Adapters on DETR learn to find in a bad picture what the frozen DETR finds in the good one, or what is drawn."""
+
+    mix: tuple[Part, ...] = Field(default=(Part(), Part(weather="paper")), min_length=1)
+    rank: PositiveInt = 4
+    magnify: float = Field(default=1.4, ge=1, le=4)  # The frozen DETR sees the photo so much larger.
+
+
 class DetectorSchedule(MixSchedule):
     """Learns a correction to DETR's classes, from boxes and from the labels person, vehicle and animal."""
 
@@ -166,7 +174,7 @@ class JointSchedule(MixSchedule):
 
     # A model, by name or folder, whose adapters may be of other ranks. "" is this recipe's own match stage.
     start_from: str = "default"
-    # Each photo gets its weather at one of these sides, and is encoded with one of these shares of its tokens.
+    # Each photo gets its weather at one of these sides, and each batch keeps one of these shares of its tokens.
     sizes: tuple[Annotated[int, Field(ge=16)], ...] = Field(default=(256,), min_length=1)
     keep: tuple[TokenShare, ...] = Field(default=(1.0,), min_length=1)
     losses: RestorationWeights = RestorationWeights()
@@ -213,6 +221,7 @@ class Stages(Settings):
     restorer: RestorerSchedule | None = None
     match: MatchSchedule | None = None
     source: MatchSchedule | None = None
+    detr: DetrSchedule | None = None
     joint: JointSchedule | None = None
     gate: GateSchedule | None = None
     detector: DetectorSchedule | None = None

@@ -50,6 +50,9 @@ class Stage(nn.Module):
     def example(self, index: int, validation: bool, rng: np.random.Generator) -> Batch:
         raise NotImplementedError
 
+    def collate(self, examples: list[Batch]) -> Batch:
+        return default_collate(examples)
+
     def forward(self, batch: Batch, progress: Progress) -> Losses:
         """Means over the batch."""
         raise NotImplementedError
@@ -85,7 +88,7 @@ class TrainingBatches:
         for number in range(step * size + self.process, (step + 1) * size, self.processes):
             index = int(_shuffled(self.seed, number // count, count)[number % count])
             examples.append(self.stage.example(index, False, _rng(self.seed, _TRAINING, number)))
-        return default_collate(examples)
+        return self.stage.collate(examples)
 
     def of(self, steps: range, workers: int) -> Generator[Batch, None, None]:
         """Yield each step's batch, which `workers` threads make ahead of time.
@@ -109,7 +112,7 @@ class TrainingBatches:
 def validation_batch(stage: Stage, start: int) -> Batch:
     """Held-out examples from `start` on, with the same rain at every validation."""
     indices = range(start, min(start + stage.schedule.batch, stage.count(validation=True)))
-    return default_collate([stage.example(index, True, _rng(0, _VALIDATION, index)) for index in indices])
+    return stage.collate([stage.example(index, True, _rng(0, _VALIDATION, index)) for index in indices])
 
 
 def _rng(*keys: int) -> np.random.Generator:

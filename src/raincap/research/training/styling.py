@@ -17,7 +17,7 @@ from raincap.model.choices import Speed
 from raincap.model.folder import ModelFolder
 from raincap.model.pixels import to_square
 from raincap.model.settings import ModelSettings
-from raincap.networks.smolvlm_backbone import Prediction, SmolVLM
+from raincap.networks.smolvlm_backbone import Prediction, SmolVLM, Words
 from raincap.research.training.feature_store import SampleStore
 from raincap.research.training.losses import answer_loss
 from raincap.research.training.mixture import Mixture, Sample
@@ -81,9 +81,13 @@ class StyleStage(Stage):
         return {"features": self.store[index], "index": torch.tensor(index), "draw": torch.tensor(rng.random())}
 
     def forward(self, batch: Batch, progress: Progress) -> Losses:
-        drawn = zip(batch["features"], batch["index"].tolist(), batch["draw"].tolist(), strict=True)
-        each = [self._losses(features, self._asking_few(self.samples[at], draw)) for features, at, draw in drawn]
-        return {name: torch.stack([losses[name] for losses in each]).mean() for name in each[0]}
+        drawn = zip(batch["index"].tolist(), batch["draw"].tolist(), strict=True)
+        samples = [self._asking_few(self.samples[at], draw) for at, draw in drawn]
+        each, _ = word_losses(self.backbone, self.trained, batch["features"], samples)
+        terms = {name: losses.mean() for name, losses in each.items()}
+        if not self.backbone.settings.answers:
+            return {"loss": terms["captions"]}
+        return {"loss": terms["captions"] + self.schedule.questions * terms["answers"], **terms}
 
     def _asking_few(self, sample: Sample, draw: float) -> Sample:
         if not (most := self.schedule.most_questions):
@@ -93,16 +97,16 @@ class StyleStage(Stage):
         few = (questions[first:] + questions[:first])[:most]
         return replace(sample, given=sample.given.model_copy(update={"questions": few}))
 
-    def _losses(self, features: Tensor, sample: Sample) -> Losses:
-        terms, _ = word_losses(self.backbone, self.trained, features, sample)
-        if not self.backbone.settings.answers:
-            return {"loss": terms["captions"]}
-        return {"loss": terms["captions"] + self.schedule.questions * terms["answers"], **terms}
 
-
-def word_losses(backbone: SmolVLM, style: nn.Module, features: Tensor, sample: Sample) -> tuple[Losses, Prediction]:
-    """The cross-entropy of a photo's captions and of its answers, given its features [L, D], and what was predicted."""
-    asked = sample.labels.questions if backbone.settings.answers else ()
-    said = backbone.predict(features, sample.captions, style, [each.question for each in asked])
-    answers = answer_loss(said.answers, [each.answer for each in asked])
-    return {"captions": F.cross_entropy(said.logits, said.tokens), "answers": answers}, said
+def word_losses(
+    backbone: SmolVLM, style: nn.Module, features: Tensor, samples: Sequence[Sample]
+) -> tuple[Losses, list[Prediction]]:
+    """Each photo's cross-entropy [B] of captions and of answers, from its features [B, L, D]; and the predictions."""
+    asked = [sample.labels.questions if backbone.settings.answers else () for sample in samples]
+    words = [
+        Words(sample.captions, [each.question for each in own]) for sample, own in zip(samples, asked, strict=True)
+    ]
+    said = backbone.predict(features, words, style)
+    captions = [F.cross_entropy(each.logits, each.tokens) for each in said]
+    answers = [answer_loss(own.answers, [each.answer for each in true]) for own, true in zip(said, asked, strict=True)]
+    return {"captions": torch.stack(captions), "answers": torch.stack(answers)}, said

@@ -14,6 +14,7 @@ from raincap.datasets.captions import Splits
 from raincap.datasets.labels import read_labels
 from raincap.datasets.pairs import Pairs, RainedOn, StoredPair, StoredPairs
 from raincap.errors import TrainingError, UsageError
+from raincap.model.detr import DetrFiles
 from raincap.model.folder import MANIFEST, ModelFolder, StageName
 from raincap.model.smolvlm import TextSizes
 from raincap.networks.adapters import carry_over
@@ -24,6 +25,7 @@ from raincap.networks.stored_weights import fingerprint, load_stage
 from raincap.networks.vocabulary import Vocabulary
 from raincap.research.training.checkpoint import checkpoint_file, digest, restore_checkpoint
 from raincap.research.training.detecting import DetectorStage, DetrStates
+from raincap.research.training.detr_stage import DetrStage
 from raincap.research.training.driver import Driver, RunOptions
 from raincap.research.training.gating import Clues, GateStage
 from raincap.research.training.job import Job, written_by
@@ -175,6 +177,19 @@ def _train_gate(job: Job, splits: Splits) -> bool:
     return finished
 
 
+def _train_detr(job: Job, splits: Splits) -> bool:
+    """Adapt DETR to pictures like these, and to what the folder's restorer leaves of rain."""
+    mixture, restorer = Mixture.mixed(splits, job.schedule, job.seed), build_restorer(job.recipe.restorer)
+    if any(each.weather for each in mixture.samples):
+        load_stage(job.folder, "restorer", restorer)
+    torch.manual_seed(job.seed)
+    stage = DetrStage(DetrFiles(job.recipe.detector), restorer, mixture, job.schedule, job.accelerator.device)
+    builds_on = [job.folder.digest("restorer"), digest([repr(each.labels) for each in mixture.samples])]
+    finished = job.run("detr", stage, [each.item.path for each in mixture.samples], builds_on)
+    job.save(stage.trained)
+    return finished
+
+
 def _train_detector(job: Job, splits: Splits) -> bool:
     """Correct DETR's classes for pictures like these."""
     mixture = Mixture.mixed(splits, job.schedule, job.seed)
@@ -294,6 +309,7 @@ _TRAINERS: dict[str, Callable[[Job, Any], bool]] = {
     "source": _train_match,
     "joint": _train_joint,
     "gate": _train_gate,
+    "detr": _train_detr,
     "detector": _train_detector,
     "style": _train_style,
     "reader": _train_reader,
