@@ -14,12 +14,14 @@ from raincap.datasets.labels import Labels
 from raincap.engines.methods import Method
 from raincap.model.folder import ModelFolder
 from raincap.networks.adapters import Frozen, LowRank
-from raincap.networks.backbone import load_backbone
+from raincap.networks.backbone import MatchedEncoder, load_backbone
 from raincap.networks.tensors import to_square
 from raincap.research.adaptation.adapting import choose_schedule
+from raincap.research.training.joint import JointStage
 from raincap.research.training.losses import agreement_loss, direction_loss
 from raincap.research.training.mixture import Mixture, Sample
-from raincap.research.training.recipe import MixSchedule
+from raincap.research.training.recipe import JointSchedule, MixSchedule
+from raincap.research.training.stage import Progress
 
 JOINT = "{steps = 30, batch = 2, learning_rate = 0.02, sizes = [32, 64], keep = [0.5, 1], validation_photos = 2}"
 
@@ -108,6 +110,21 @@ def test_a_part_at_the_fastest_speed_is_trained_on_the_features_that_this_speed_
     in_use = engine.encode("match", to_square(photo, engine.sides.quick).numpy())
     assert side < backbone.input_size
     np.testing.assert_allclose(in_training.detach(), in_use, atol=1e-5)
+
+
+def test_a_batch_of_unlike_photos_has_the_mean_of_their_losses(joint, tmp_path):
+    engine, samples = raincap.load(joint, engine="torch").engine, []
+    kinds = [{}, {"weather": "paper"}, {"speed": "fastest"}, {"shown_as": "infrared"}]
+    for number, kind in enumerate([*kinds, {"weather": "storm", "speed": "fastest"}, {"weather": "paper"}, {}]):
+        draw_scene(number)[0].save(photo := tmp_path / f"{number}.png")
+        samples.append(Sample(CaptionedImage(str(number), photo, ("cat sits" + " here" * number,)), Labels(), **kind))
+    schedule = JointSchedule(sizes=[32, 64], keep=[0.25], losses={"pixels": 1})
+    encoder, backbone = MatchedEncoder(engine.restorer("match"), engine.source("match")), engine.backbone
+    stage = JointStage(encoder, backbone.style, backbone, Mixture(samples, 1), schedule)
+    examples = [stage.example(number, False, np.random.default_rng(number)) for number in range(6)]
+    alone = [stage(stage.collate([each]), Progress(0, 0)) for each in examples]
+    for name, loss in stage(stage.collate(examples), Progress(0, 0)).items():
+        assert loss.item() == pytest.approx(np.mean([each[name].item() for each in alone]), rel=1e-3), name
 
 
 def test_frozen_blocks_keep_their_adapters_and_the_others_learn(train, tmp_path):

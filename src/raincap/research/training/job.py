@@ -36,7 +36,6 @@ _CHOSEN_FOR: dict[StageName, set[str]] = {
     "match": {"strength", "keep", "clear_below"},
     "style": _DECODING | {"style_rank", "style_blocks", "answers", "confidence"},
     "reader": {"reader"},
-    "detr": {"detector"},
     "detector": {"detector"},
 }
 

@@ -288,8 +288,8 @@ def _train_joint(job: Job, splits: Splits) -> bool:
         if start.has("source") and not job.folder.has("source"):
             _refit(start, "source", earlier, unrestored := MatchedEncoder(None, backbone.new_source()))
             job.save(unrestored, "source", start.manifest.stages["source"])
-        # A gate and a reader still work after this stage, but are better trained again if the recipe says how.
-        optional: list[StageName] = ["gate", "reader"]
+        # These still work after this stage, but are better trained again if the recipe says how.
+        optional: list[StageName] = ["detr", "gate", "detector", "reader"]
         job.take(start, ["restorer", *(name for name in optional if not getattr(recipe.train, name))])
     return finished
 
