@@ -181,6 +181,12 @@ def test_a_stage_taken_from_the_start_brings_the_settings_that_were_chosen_for_i
     same_weights(start, tmp_path / "new", "match")
 
 
+def test_a_start_of_another_rank_is_not_called_damaged(train, tiny_model, tmp_path, capsys):
+    changes = ["--set", f"train.source.start_from='{tiny_model}'", "--set", "backbone.rank=5"]
+    assert run_in_process(*train("source", tmp_path, *changes)) == 1
+    assert "does not fit this recipe" in capsys.readouterr().err
+
+
 def test_a_recipe_with_no_stage_is_refused(tiny_recipe, scenes, tmp_path, capsys):
     options = ["--captions", scenes, "--output", tmp_path, "--set", "train={}"]
     assert run_in_process("train", "all", tiny_recipe, *options) == 2

@@ -13,7 +13,7 @@ from torch import nn
 from raincap.datasets.captions import Splits
 from raincap.datasets.labels import read_labels
 from raincap.datasets.pairs import Pairs, RainedOn, StoredPair, StoredPairs
-from raincap.errors import TrainingError, UsageError
+from raincap.errors import ModelError, TrainingError, UsageError
 from raincap.model.detr import DetrFiles
 from raincap.model.folder import MANIFEST, ModelFolder, StageName
 from raincap.model.smolvlm import TextSizes
@@ -121,8 +121,7 @@ def _train_match(job: Job, pairs: Pairs) -> bool:
     torch.manual_seed(job.seed)
     encoder = MatchedEncoder(restorer, backbone.new_source())
     if job.schedule.start_from:
-        earlier = MatchedEncoder(deepcopy(restorer), encoder.source)
-        load_stage(ModelFolder.find(job.schedule.start_from), job.written[0], earlier)
+        _start_from(ModelFolder.find(job.schedule.start_from), job, MatchedEncoder(deepcopy(restorer), encoder.source))
     if job.schedule.first_stages:
         if job.recipe.backbone.kind != "attend-tell":
             raise TrainingError("first_stages is for a ResNet. For this backbone, set backbone.blocks.")
@@ -136,6 +135,17 @@ def _train_match(job: Job, pairs: Pairs) -> bool:
     finished = job.train()
     job.save(encoder)
     return finished
+
+
+def _start_from(start: ModelFolder, job: Job, encoder: MatchedEncoder) -> None:
+    start.weights(job.written[0])  # If they can be read, any fault is in the recipe.
+    try:
+        load_stage(start, job.written[0], encoder)
+    except ModelError:
+        raise TrainingError(
+            f"{start.path} does not fit this recipe. Use the [restorer], and the backbone's rank and blocks, of its "
+            f"{MANIFEST}."
+        ) from None
 
 
 def _train_target(job: Job, splits: Splits) -> bool:
