@@ -179,7 +179,7 @@ def test_the_packaged_recipe_runs_in_one_command_and_resumes(tiny_smolvlm, tiny_
         return {file.stem: file.read_bytes() for file in (tmp_path / output).glob("*.safetensors")}
 
     whole = train("all", "whole")
-    assert whole.keys() == {"restorer", "match", "source", "gate", "detector", "style", "reader"}
+    assert whole.keys() == {"restorer", "match", "source", "detr", "gate", "detector", "style", "reader"}
     assert ModelFolder.open(tmp_path / "whole").manifest.stages["restorer"].photos == 7  # 8 are clean; 1 is held out.
     assert raincap.load(tmp_path / "whole").caption(labelled(100)[0]).weather
     assert train("match", "whole") == whole  # It leaves what the joint stage made of it.
