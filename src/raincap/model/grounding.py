@@ -22,7 +22,8 @@ _CHECKED = re.compile(
 )
 _NOUNS = NAMES | {"vehicle": WORDS["vehicle"]}
 _LEAST_SIGN = 0.2  # of one of those
-_SURE = 0.9  # A species is named, and a thing that the decoder did not see is added, from this score on.
+_SURE = 0.9  # A thing that the decoder did not see is added from this score on.
+_SURE_SPECIES = 0.85  # From this score on, the packaged detector has the species right nine times in ten.
 _KIN = {"puppy": "dog", "kitten": "cat", "cattle": "cow", "pony": "horse", "lamb": "sheep"}
 _COUNTED = re.compile(rf"\b({'|'.join(NUMBERS[2:])}|several|many|group of|herd of) ", re.IGNORECASE)
 _PLURAL = re.compile(r"([^su]s|people|men|children|cattle)$", re.IGNORECASE)
@@ -77,7 +78,7 @@ def _misnames(text: str, findings: Findings, *, night: bool) -> bool:
 def _is_species(word: str, findings: Findings) -> bool:
     """DETR calls every animal one of the ten that it knows, so only a sure one, by day, is named."""
     species = _KIN.get(word, word.removesuffix("s"))
-    return species in ANIMALS and findings.classes.get(species, 0) >= _SURE
+    return species in ANIMALS and findings.classes.get(species, 0) >= _SURE_SPECIES
 
 
 def _miscounts(number: str, rest: str, findings: Findings) -> bool:
