@@ -78,11 +78,23 @@ def test_the_packaged_recipe_has_the_networks_of_the_packaged_model():
     assert all(recipe.shape(part) == manifest.shape(part) for part in ("backbone", "restorer", "reader"))
 
 
+@pytest.mark.parametrize("stage", ["detr", "detector"])
+def test_the_packaged_models_share_the_detector_that_the_recipe_gave(stage):
+    default, large, schedule = (
+        *map(ModelFolder.find, ("default", "large")),
+        getattr(read_recipe("packaged").train, stage),
+    )
+    record = default.manifest.stages[stage]
+    assert record.steps == schedule.steps
+    assert record.recipe == {"seed": 0, "weather": "mixed", **schedule.model_dump(mode="json")}
+    assert default.digest(stage) == large.digest(stage)
+
+
 def test_the_large_model_is_what_its_recipe_gave():
     manifest, recipe = ModelFolder.find("large").manifest, read_recipe("large")
     assert all(getattr(recipe, part) == getattr(manifest, part) for part in ModelSettings.model_fields)
     schedules = {stage: schedule for stage, schedule in recipe.train if schedule}
-    assert manifest.stages.keys() - schedules.keys() == {"restorer", "gate", "detector"}
+    assert manifest.stages.keys() - schedules.keys() == {"restorer", "detr", "gate", "detector"}
     for stage, schedule in schedules.items():
         record = manifest.stages[stage]
         assert record.steps == schedule.steps
