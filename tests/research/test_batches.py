@@ -15,7 +15,7 @@ def test_workers_give_the_same_batches_from_a_stage_that_cannot_be_copied_to_a_p
         return {"values": torch.tensor([index, rng.random()])}
 
     stage = SimpleNamespace(schedule=SimpleNamespace(batch=3), count=lambda validation: 7, example=example)
-    stage.handle, stage.broken = threading.Lock(), False
+    stage.handle, stage.broken, stage.collate = threading.Lock(), False, torch.utils.data.default_collate
     batches = TrainingBatches(stage, seed=1, process=0, processes=1)
     alone, shared = ([batch["values"].tolist() for batch in batches.of(range(2, 12), count)] for count in (0, 3))
     assert len(alone) == 10 and shared == alone

@@ -123,3 +123,12 @@ def test_the_generalised_overlap_is_the_overlap_less_the_empty_share_of_the_hull
     hull = (np.ptp(list(first | second), axis=0) + 1).prod()
     expected = len(first & second) / len(first | second) - (hull - len(first | second)) / hull
     assert box_overlap(*boxes).item() == pytest.approx(expected, abs=1e-6)
+
+
+def test_the_joint_stage_keeps_the_detector_of_its_start(trained, tiny_recipe, tmp_path):
+    joint = f"train.joint={{start_from='{trained.path}', steps=1, batch=1, sizes=[32]}}"
+    options = ["--captions", trained.path.parent, "--output", tmp_path, "--set", joint]
+    assert run_in_process("train", "joint", tiny_recipe, *options) == 0
+    made = ModelFolder.open(tmp_path)
+    assert made.manifest.detector == trained.manifest.detector
+    assert all(made.digest(stage) == trained.digest(stage) for stage in ("detr", "detector"))

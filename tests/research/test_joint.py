@@ -118,7 +118,7 @@ def test_a_batch_of_unlike_photos_has_the_mean_of_their_losses(joint, tmp_path):
     for number, kind in enumerate([*kinds, {"weather": "storm", "speed": "fastest"}, {"weather": "paper"}, {}]):
         draw_scene(number)[0].save(photo := tmp_path / f"{number}.png")
         samples.append(Sample(CaptionedImage(str(number), photo, ("cat sits" + " here" * number,)), Labels(), **kind))
-    schedule = JointSchedule(sizes=[32, 64], keep=[0.25], losses={"pixels": 1})
+    schedule = JointSchedule(sizes=[32, 64], keep=[0.25, 0.5], losses={"pixels": 1})
     encoder, backbone = MatchedEncoder(engine.restorer("match"), engine.source("match")), engine.backbone
     stage = JointStage(encoder, backbone.style, backbone, Mixture(samples, 1), schedule)
     examples = [stage.example(number, False, np.random.default_rng(number)) for number in range(6)]

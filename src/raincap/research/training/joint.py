@@ -22,9 +22,10 @@ from raincap.weather.presets import find_preset
 
 
 class JointStage(Stage):
-    """It matches the frozen encoder on the clear photo, in its features and in the words that the decoder would choose.
+    """In added weather it matches the clear photo, in its features and in the words that the decoder would choose.
 
-    A photo with no weather added is its own clear twin. Half of the photos are mirrored, lest they be learned by heart.
+    A photo as it came has no clear twin, so it teaches through its captions and questions alone. Half of
+    these are mirrored, as the decoder may have learned them by heart.
     """
 
     schedule: JointSchedule
@@ -42,29 +43,31 @@ class JointStage(Stage):
         return self.schedule.restorer_rate if name.startswith("match.restorer.") else 1.0
 
     def example(self, index: int, validation: bool, rng: np.random.Generator) -> Batch:
-        sample = self.samples[index := self.place(index, validation)]
-        photo = load_image(sample.item.path, at_least=self.backbone.input_size)
-        if not validation and sample.mirrors and rng.random() < 0.5:
-            photo = ImageOps.mirror(photo)
-        photo, side = sample.filmed(photo, rng), self.backbone.seen_at(sample.speed, 1)[0]
-        example = {
-            "index": torch.tensor(index),
-            "twin": to_square(photo, self.backbone.input_size)[0],
-            "learns_clear": torch.tensor(not validation and rng.random() < self.schedule.clear),
-        }
+        """The order of the draws is fixed, so that a paused run goes on as it began."""
+        sample, schedule = self.samples[index := self.place(index, validation)], self.schedule
+        rng = np.random.default_rng(rng.integers(2**62))
+        photo = sample.filmed(load_image(sample.item.path, at_least=self.backbone.input_size), rng)
         if not sample.weather:
-            return example if side == self.backbone.input_size else example | {"small": to_square(photo, side)[0]}
-        size = int(rng.choice(self.schedule.sizes))
+            example = {"index": torch.tensor(index), "keep": torch.tensor(rng.choice(schedule.keep))}
+            if not validation and sample.mirrors and rng.random() < 0.5:
+                photo = ImageOps.mirror(photo)
+            return example | {"photo": to_square(photo, self.backbone.seen_at(sample.speed, 1)[0])[0]}
+        size = int(rng.choice(schedule.sizes))
         pair = pair_of(to_float(photo.resize((size, size), Image.Resampling.BICUBIC)), find_preset(sample.weather), rng)
-        # An enlarged photo has no fine detail, and would teach the restorer to blur.
-        return example | to_tensors(pair) | {"sharp": torch.tensor(size <= min(photo.size))}
+        return to_tensors(pair) | {
+            "index": torch.tensor(index),
+            "keep": torch.tensor(rng.choice(schedule.keep)),
+            "learns_clear": torch.tensor(not validation and rng.random() < schedule.clear),
+            "twin": to_square(photo, self.backbone.input_size)[0],
+            # An enlarged photo has no fine detail, and would teach the restorer to blur.
+            "sharp": torch.tensor(size <= min(photo.size)),
+        }
 
     def collate(self, examples: list[Batch]) -> Batch:
-        """Only like examples can be stacked. The keys of each stack start with its number."""
+        """Only like examples can be stacked. The keys of each stack start with its number. Those with twins lead."""
         alike = defaultdict(list)
-        for each in examples:
-            shapes = [tensor.shape for tensor in each.values()]
-            alike[self.samples[each["index"]].speed == "fastest", bool(each.get("sharp")), *shapes].append(each)
+        for each in sorted(examples, key=lambda each: "twin" not in each):
+            alike[bool(each.get("sharp")), *(tensor.shape for tensor in each.values())].append(each)
         stacks = enumerate(map(default_collate, alike.values()))
         return {f"{number} {name}": tensor for number, stack in stacks for name, tensor in stack.items()}
 
@@ -72,42 +75,49 @@ class JointStage(Stage):
         stacks: dict[str, Batch] = defaultdict(dict)
         for key, tensor in batch.items():
             stacks[key.split()[0]][key.split()[1]] = tensor
-        index, twins, learns_clear = (
-            torch.cat([stack[name] for stack in stacks.values()]) for name in ("index", "twin", "learns_clear")
-        )
-        schedule, samples = self.schedule, [self.samples[at] for at in index.tolist()]
-        # The names are the same for every batch. A photo with no weather added counts as 0.
-        losses = {name: twins.new_zeros(()) for name, weight in [("loss", 1), *schedule.losses] if weight}
-        losses["pixels"], seen = twins.new_zeros(()), []
+
+        def joined(name: str) -> Tensor:
+            return torch.cat([stack[name] for stack in stacks.values() if name in stack])
+
+        schedule, samples = self.schedule, [self.samples[at] for at in joined("index").tolist()]
+        seen, parts = [], []  # Each part has some of the losses, summed over the photos that have them.
         for stack in stacks.values():
             images, restoring = self._restore(stack)
-            losses |= {name: losses[name] + len(images) / len(index) * loss for name, loss in restoring.items()}
-            seen += [images]
-        keep = float(np.random.default_rng(progress.seed).choice(schedule.keep))
-        source = self._encode(seen, [self.backbone.seen_at(each.speed, keep) for each in samples])  # Eq. 10
+            seen.append(images)
+            parts.append({name: len(images) * loss for name, loss in restoring.items()})
+        keeps = zip(samples, joined("keep").tolist(), strict=True)
+        source = self._encode(seen, [self.backbone.seen_at(each.speed, keep) for each, keep in keeps])  # Eq. 10
+        twinned = [each for each in samples if each.weather]
         with torch.no_grad():
-            target = self.backbone.encode_clear(twins)
+            target = self.backbone.encode_clear(joined("twin")) if twinned else source[:0]
 
-        words, said = word_losses(
-            self.backbone, self.trained.get_submodule("style"), torch.cat([source, target]), samples * 2
-        )
-        (captions, clear_captions), (answers, _) = words["captions"].chunk(2), words["answers"].chunk(2)
-        of_seen, of_clear = (schedule.captions * words["captions"] + schedule.questions * words["answers"]).chunk(2)
-        twinned = zip(said[: len(samples)], said[len(samples) :], strict=True)
-        terms = {
-            "direction": direction_loss(source, target),
-            "agreement": torch.stack([agreement_loss(ours.logits, clear.logits) for ours, clear in twinned]).mean(),
-        }
-        total = losses["loss"] + sum(getattr(schedule, name) * term for name, term in terms.items())
-        reported = {"features": feature_loss(source, target), "captions": captions, "clear_captions": clear_captions}
-        reported |= {"answers": answers} if self.backbone.settings.answers else {}
-        reported["loss"] = total + of_seen + learns_clear * of_clear
-        return losses | terms | {name: each.mean() for name, each in reported.items()}
+        style, count = self.trained.get_submodule("style"), len(samples)
+        words, said = word_losses(self.backbone, style, torch.cat([source, target]), samples + twinned)
+        words["loss"] = schedule.captions * words["captions"] + schedule.questions * words["answers"]
+        parts.append({name: each[:count].sum() for name, each in words.items()})
+        if twinned:
+            ours, pairs = source[: len(twinned)], zip(said, said[count:], strict=False)
+            terms = {
+                "direction": len(twinned) * direction_loss(ours, target),
+                "agreement": torch.stack([agreement_loss(rainy.logits, clear.logits) for rainy, clear in pairs]).sum(),
+            }
+            total = (joined("learns_clear") * words["loss"][count:]).sum()
+            terms["loss"] = total + sum(getattr(schedule, name) * term for name, term in terms.items())
+            terms["features"] = len(twinned) * feature_loss(ours, target)
+            parts.append(terms | {"clear_captions": words["captions"][count:].sum()})
+        nothing = source.new_zeros((), dtype=torch.float32)
+        return {name: torch.stack([each.get(name, nothing) for each in parts]).sum() / count for name in self._names()}
+
+    def _names(self) -> list[str]:
+        """The same for every batch. A photo as it came adds 0 to the losses that need a clear twin."""
+        restoring = [name for name, weight in self.schedule.losses if weight or name == "pixels"]
+        words = ["captions", "clear_captions", *["answers"] * self.backbone.settings.answers]
+        return ["loss", *restoring, "direction", "agreement", "features", *words]
 
     def _restore(self, stack: Batch) -> tuple[Tensor, Losses]:
         """What the encoder is to see, and the restorer's losses."""
         if "rainy" not in stack:
-            return stack.get("small", stack["twin"]), {}
+            return stack["photo"], {}
         learns = self.schedule.restorer_rate > 0 and bool(stack["sharp"][0])
         with torch.set_grad_enabled(torch.is_grad_enabled() and learns):
             estimate = self.trained.get_submodule("match.restorer")(stack["rainy"])  # Eq. 9

@@ -174,7 +174,7 @@ class JointSchedule(MixSchedule):
 
     # A model, by name or folder, whose adapters may be of other ranks. "" is this recipe's own match stage.
     start_from: str = "default"
-    # Each photo gets its weather at one of these sides, and each batch keeps one of these shares of its tokens.
+    # Each photo gets its weather at one of these sides, and is encoded with one of these shares of its tokens.
     sizes: tuple[Annotated[int, Field(ge=16)], ...] = Field(default=(256,), min_length=1)
     keep: tuple[TokenShare, ...] = Field(default=(1.0,), min_length=1)
     losses: RestorationWeights = RestorationWeights()

@@ -299,7 +299,9 @@ def _train_joint(job: Job, splits: Splits) -> bool:
             _refit(start, "source", earlier, unrestored := MatchedEncoder(None, backbone.new_source()))
             job.save(unrestored, "source", start.manifest.stages["source"])
         # These still work after this stage, but are better trained again if the recipe says how.
-        optional: list[StageName] = ["detr", "gate", "detector", "reader"]
+        optional: list[StageName] = ["gate", "detector", "reader"]
+        if not recipe.train.detector:  # Else the recipe may name another DETR.
+            optional.append("detr")
         job.take(start, ["restorer", *(name for name in optional if not getattr(recipe.train, name))])
     return finished
 
