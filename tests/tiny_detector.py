@@ -1,10 +1,15 @@
 """A tiny random DETR of transformers' own class, saved as the published one is."""
 
+import json
 import re
+import shutil
 
 import safetensors.torch
 import torch
+from conftest import run_in_process
 from transformers import DetrConfig, DetrForObjectDetection, ResNetConfig
+
+from raincap.model.folder import ModelFolder
 
 # From the names of transformers' ResNet to those of timm's, which the published weights have.
 RENAMED = {
@@ -17,6 +22,19 @@ RENAMED = {
     r"shortcut\.convolution": "downsample.0",
     r"shortcut\.normalization": "downsample.1",
 }
+
+
+def train_detector(top, rows, sections, detr, tiny_model, tiny_smolvlm):
+    """Train the recipe's `sections` into a copy of the tiny model, on the photos in `top` that `rows` label."""
+    (top / "metadata.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (top / "recipe.toml").write_text(f"""
+        backbone = {{ kind = "smolvlm", name = '{tiny_smolvlm}', rank = 2, max_tokens = 8 }}
+        restorer = {{ light = [4, 4], transmission = [4, 4], streaks = [4, 4] }}
+        detector = {{ name = '{detr}', side = 64 }}
+        {sections}""")
+    shutil.copytree(tiny_model, top / "model")
+    assert run_in_process("train", "all", top / "recipe.toml", "--captions", top, "--output", top / "model") == 0
+    return ModelFolder.open(top / "model")
 
 
 def save_detr(folder):

@@ -1,16 +1,14 @@
 """DETR on both engines against transformers' own, and a detector trained by the command."""
 
-import json
 import re
-import shutil
 
 import numpy as np
 import pytest
 import torch
-from conftest import draw_scene, run_in_process
+from conftest import draw_scene
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny_detector import save_detr
+from tiny_detector import save_detr, train_detector
 
 import raincap
 from raincap.engines.onnx import OnnxEngine
@@ -18,7 +16,6 @@ from raincap.engines.torch import TorchEngine
 from raincap.facts import THINGS, Findings
 from raincap.model.detector import matches, overlaps, pretrained_heads, with_second_opinion
 from raincap.model.detr import to_input
-from raincap.model.folder import ModelFolder
 
 
 @pytest.fixture(scope="module")
@@ -37,22 +34,16 @@ def trained(reference, tiny_model, tiny_smolvlm, tmp_path_factory):
         draw_scene(number)[0].save(top / f"{number}.png")
         row = {"file_name": f"{number}.png", "text": "A.", "split": "train" if number < 8 else "validation"}
         boxes = {"objects": []} if number % 4 else {}
-        rows.append(json.dumps(row | boxes | {"person": number % 4 == 0, "vehicle": False, "animal": False}) + "\n")
-    (top / "metadata.jsonl").write_text("".join(rows))
-    (top / "recipe.toml").write_text(f"""
-        backbone = {{ kind = "smolvlm", name = '{tiny_smolvlm}', rank = 2, max_tokens = 8 }}
-        restorer = {{ light = [4, 4], transmission = [4, 4], streaks = [4, 4] }}
-        detector = {{ name = '{reference[0]}', side = 64 }}
+        rows.append(row | boxes | {"person": number % 4 == 0, "vehicle": False, "animal": False})
+    sections = """
         [train.detector]
         steps = 300
         learning_rate = 0.5
         decay = 1
         penalty = 0
-        mix = [{{}}, {{ photos = 1, shown_as = "infrared" }}, {{ photos = 1, shown_as = "camera" }}]
-        """)
-    shutil.copytree(tiny_model, top / "model")
-    assert run_in_process("train", "detector", top / "recipe.toml", "--captions", top, "--output", top / "model") == 0
-    return ModelFolder.open(top / "model")
+        mix = [{}, { photos = 1, shown_as = "infrared" }, { photos = 1, shown_as = "camera" }]
+        """
+    return train_detector(top, rows, sections, reference[0], tiny_model, tiny_smolvlm)
 
 
 @pytest.mark.parametrize("size", [(64, 48), (40, 130)])

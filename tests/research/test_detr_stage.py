@@ -1,6 +1,5 @@
 """The stage that adapts DETR: what it is shown, what it learns, and that both engines then use it."""
 
-import json
 import shutil
 
 import numpy as np
@@ -10,7 +9,7 @@ from conftest import run_in_process
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw
-from tiny_detector import save_detr
+from tiny_detector import save_detr, train_detector
 
 import raincap
 from raincap.datasets.captions import CaptionedImage
@@ -54,13 +53,9 @@ def trained(detr, tiny_model, tiny_smolvlm, tmp_path_factory):
         photo_of((0.3, 0.3, 0.7, 0.7)).save(top / f"{number}.png")
         row = {"file_name": f"{number}.png", "text": "A.", "split": "train" if number < 4 else "validation"}
         labels = {"person": False, "animal": False, "objects": [{"name": "car", "box": (0.3, 0.3, 0.7, 0.7)}]}
-        rows.append(json.dumps(row | labels) + "\n")
-    (top / "metadata.jsonl").write_text("".join(rows))
-    (top / "recipe.toml").write_text(f"""
-        backbone = {{ kind = "smolvlm", name = '{tiny_smolvlm}', rank = 2, max_tokens = 8 }}
-        restorer = {{ light = [4, 4], transmission = [4, 4], streaks = [4, 4] }}
-        detector = {{ name = '{detr}', side = 64 }}
-        train.detector = {{ steps = 1, learning_rate = 1e-9 }}
+        rows.append(row | labels)
+    sections = """
+        train.detector = { steps = 1, learning_rate = 1e-9 }
         [train.detr]
         steps = 80
         batch = 4
@@ -68,11 +63,9 @@ def trained(detr, tiny_model, tiny_smolvlm, tmp_path_factory):
         learning_rate = 0.01
         decay = 0.5
         clip = 1
-        mix = [{{}}, {{ photos = 1, weather = "paper" }}, {{ photos = 1, shown_as = "camera" }}]
-        """)
-    shutil.copytree(tiny_model, top / "model")
-    assert run_in_process("train", "all", top / "recipe.toml", "--captions", top, "--output", top / "model") == 0
-    return ModelFolder.open(top / "model")
+        mix = [{}, { photos = 1, weather = "paper" }, { photos = 1, shown_as = "camera" }]
+        """
+    return train_detector(top, rows, sections, detr, tiny_model, tiny_smolvlm)
 
 
 def test_it_learns_a_drawn_box(trained):

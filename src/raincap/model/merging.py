@@ -13,6 +13,8 @@ def merge(patches: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray]:
 
     Gives the number of each patch's token, and each token's count of patches.
     """
+    if share == 1:
+        return np.arange(len(patches)), np.ones(len(patches), int)
     side = math.isqrt(len(patches))
     centred = patches - patches.mean(1, keepdims=True)
     normed = centred / np.sqrt(np.einsum("nd,nd->n", centred, centred) / patches.shape[1] + 1e-5)[:, None]

@@ -24,7 +24,7 @@ from raincap.research.training.stage import Batch, Losses, Progress, Stage
 _CALIBRATION_PHOTOS, _CALIBRATION_SIDE = 24, 320
 _UNKNOWN = -100  # the class of a query that the labels say nothing of
 LEAST_HEIGHT = 0.04  # People who draw boxes leave out much that is smaller.
-_CANDIDATE = 0.05  # A query with less of any class matches no box.
+CANDIDATE = 0.05  # A query with less of any class matches no box.
 _BOXES_WEIGHT, _LOYALTY = 0.15, 0.02  # of the losses that are summed over a photo's queries
 
 
@@ -126,7 +126,7 @@ def _classes(logits: np.ndarray, boxes: np.ndarray, drawn: Sequence[Box] | None)
         return np.full(len(boxes), _UNKNOWN)
     drawn = [each for each in drawn if each.name in OBJECTS]
     classes = np.where(boxes[:, 3] - boxes[:, 1] > LEAST_HEIGHT, CLASSES.index("nothing"), _UNKNOWN)
-    order = np.argsort(logits[:, -1])[: (np.exp(logits[:, -1]) < 1 - _CANDIDATE).sum()]
+    order = np.argsort(logits[:, -1])[: (np.exp(logits[:, -1]) < 1 - CANDIDATE).sum()]
     for found, true in matches(boxes[order], np.reshape([each.box for each in drawn], (-1, 4))).items():
         classes[order[found]] = CLASSES.index(drawn[true].name)
     return classes

@@ -13,7 +13,7 @@ from raincap.model.detr import STRIDE, DetrFiles, input_size
 from raincap.model.pixels import normalise
 from raincap.networks.detr_modules import Detr, new_adapters
 from raincap.networks.restorer import Restorer
-from raincap.research.training.detecting import LEAST_HEIGHT
+from raincap.research.training.detecting import CANDIDATE, LEAST_HEIGHT
 from raincap.research.training.losses import box_overlap
 from raincap.research.training.mixture import Mixture
 from raincap.research.training.recipe import DetrSchedule
@@ -24,7 +24,6 @@ _SHAPE = Image.new("1", (3, 2))  # Every photo is squeezed to this, so that a ba
 _RESTORED_WITHIN = 512  # pixels, as before SmolVLM's encoder
 _MOST_BOXES = 100
 _LEAST_LEFT = 0.4  # A drawn box is dropped if the crop leaves less of it.
-_CANDIDATE = 0.05  # The frozen DETR's queries with less of any class are no objects.
 _L1, _OVERLAP, _UNMATCHED = 5.0, 2.0, 0.25  # The first two are Carion et al.'s (2020).
 
 
@@ -110,7 +109,7 @@ class DetrStage(Stage):
         misplaced = _L1 * (pairs[0] - pairs[1]).abs().sum(-1) + _OVERLAP * (1 - box_overlap(*pairs))  # [B, queries, N]
         costs = (sure[:, None] * misplaced - log_p.exp()[..., :-1] @ chances[..., :-1].mT).numpy(force=True)
         matched = np.zeros_like(costs)
-        for number, objects in enumerate((sure >= _CANDIDATE).numpy(force=True)):
+        for number, objects in enumerate((sure >= CANDIDATE).numpy(force=True)):
             queries, found = self.assign(np.nan_to_num(costs[number][:, objects]))
             matched[number, queries, np.flatnonzero(objects)[found]] = 1
         match = torch.as_tensor(matched, device=logits.device)

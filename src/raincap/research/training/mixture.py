@@ -86,6 +86,8 @@ class Sample:
 
     def shown(self) -> Image.Image:
         photo = add_rain(self.clean(), weather=self.weather, seed=self.seed) if self.weather else self.clean()
+        if self.shown_as is None:  # The seed below reads and hashes the file.
+            return photo
         return self.filmed(photo, np.random.default_rng(int.from_bytes(hashlib.sha256(self.key().encode()).digest())))
 
     def filmed(self, photo: Image.Image, rng: np.random.Generator) -> Image.Image:
