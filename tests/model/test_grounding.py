@@ -30,6 +30,11 @@ def test_a_sentence_stands_only_with_its_facts(sentence, wrong, right):
     assert contradicts(sentence, wrong) and not contradicts(sentence, right)
 
 
+@pytest.mark.parametrize("sentence", ["Water drops cover a window.", "Droplets of water are on a lens."])
+def test_a_scene_has_drops_only_in_rain(sentence):
+    assert unfit_for_scene(sentence, facts_of("night")) and not unfit_for_scene(sentence, facts_of("rain"))
+
+
 @pytest.mark.parametrize("sentence", ["A hot dog lies on a plate.", "A teddy bear sits.", "A carpet by a bus stop."])
 def test_words_that_only_look_like_things_need_no_object(sentence):
     assert not contradicts(sentence, facts_of(found=[]))

@@ -14,6 +14,8 @@ GUESSED = re.compile(
     r"|(mini)?vans?|suvs?|taxis?|sedans?|jeeps?|hatchbacks?|pickups?)\b",
     re.IGNORECASE,
 )
+# The scene's words for raindrops. A decoder takes any speckled picture for them.
+DROPS = re.compile(r"\b(water drop(let)?s|drop(let)?s of water)\b", re.IGNORECASE)
 # What a decoder tends to invent, and DETR knows well enough to rule out.
 _CHECKED = re.compile(
     r"\b(umbrella|kite|clock|bench|airplane|surfboard|frisbee|skateboard|fire hydrant|stop sign|traffic light"
@@ -41,7 +43,8 @@ def contradicts(text: str, facts: Facts) -> bool:
 def unfit_for_scene(text: str, facts: Facts) -> bool:
     """The sentence about the scene also leaves out guessed details, and the air and the hour, which are added later."""
     added_later = named_in(text) & {*WEATHERS, "night"} & set(facts.tags) - {"snow"}  # Snow lies on the scene.
-    return bool(added_later or contradicts(text, facts) or (facts.findings and GUESSED.search(text)))
+    guessed = facts.findings and GUESSED.search(text)
+    return bool(added_later or guessed or contradicts(DROPS.sub("raindrops", text), facts))
 
 
 def sure_count(findings: Findings, kind: str) -> int | None:

@@ -3,7 +3,7 @@
 import re
 
 from raincap.facts import FAIR, PLACES, THINGS, WORDS, Facts, Findings
-from raincap.model.grounding import NUMBERS, left_out, sure_count
+from raincap.model.grounding import DROPS, NUMBERS, left_out, sure_count
 
 NOT_A_PHOTO = "This looks like a page, a chart or a drawing, not a photo."
 
@@ -46,7 +46,6 @@ _GROUND = re.compile(rf"\b(?P<ground>{_GROUNDS}s?)(?={_ENDS}|{_GOES_ON})")
 _WATER = re.compile(r"\b(?<=in |gh )(?P<kind>(the )?(deep |muddy |shallow |brown )*)water\b(?! drop)")
 
 _BARE_PLACE = re.compile(rf"\b(?:(?<=\b[Aa] )|(?<=\b[Tt]he ))(?={_GROUNDS}({_ENDS}))")
-_DROPS = re.compile(r"\b(water drop(let)?s|drop(let)?s of water)\b", re.IGNORECASE)
 
 _SURE_PLACE = 0.7
 _ROADS = ("street", "highway", "road")
@@ -115,7 +114,7 @@ def _counted(findings: Findings, kind: str) -> str:
 def _woven(scene: str, weather: str, level: int) -> str:
     """The scene with the weather inside it, where that reads better."""
     if weather == "rain":
-        return _mended(_DROPS.sub("raindrops", scene, 1))
+        return _mended(DROPS.sub("raindrops", scene, 1))
     if weather == "fog" and level < 2:
         return _mended(_BARE_PLACE.sub("foggy " if level else "misty ", scene, 1))
     return scene
