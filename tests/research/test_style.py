@@ -50,6 +50,15 @@ def test_a_wider_captioner_takes_the_restorer_of_its_start_but_not_the_style(sty
     assert "has another captioner" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("afresh", [False, True])
+def test_a_style_goes_on_from_the_recipes_start_unless_its_own_is_empty(styled, tiny_recipe, tmp_path, afresh):
+    own = ["steps = 1", "batch = 1", "learning_rate = 1e-9", "validation_photos = 2", *["start_from = ''"] * afresh]
+    changes = [f"start_from='{styled}'", "backbone.opening=''", f"train={{style = {{{', '.join(own)}}}}}"]
+    command = [tiny_recipe, "--captions", styled.parent / "photos", "--output", tmp_path]
+    assert run_in_process("train", "style", *command, *(f"--set={change}" for change in changes)) == 0
+    assert (raincap.load(tmp_path).caption(draw_scene(20)[0]).text == "cat sits here .") != afresh
+
+
 def test_a_question_is_answered_by_the_decoder_as_it_was(styled, tiny_model):
     photos = [draw_scene(number)[0] for number in range(3)]
     before, after = (raincap.load(model).caption(photos, prompt="dog") for model in (tiny_model, styled))

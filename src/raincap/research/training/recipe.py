@@ -160,7 +160,8 @@ class DetectorSchedule(MixSchedule):
 class StyleSchedule(MixSchedule):
     """Tunes the decoder on `matched`'s features of captioned photos, which are computed once."""
 
-    start_from: str | None = None  # a model, by name or folder, whose style is the starting point
+    # A model, by name or folder, whose style is the starting point. With none it is the recipe's; "" starts afresh.
+    start_from: str | None = None
     questions: NonNegativeFloat = 0.5  # the weight of the yes-or-no questions, if `backbone.answers` is set
     most_questions: PositiveInt | None = None  # Each step asks only so many of a photo's, which saves time.
     # These two are for a schedule with no mix.

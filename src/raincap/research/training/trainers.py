@@ -222,7 +222,7 @@ def _train_style(job: Job, splits: Splits) -> bool:
     style = backbone.new_style()
     if recipe.train.joint and job.folder.has("style"):
         load_stage(job.folder, "style", style)
-    elif start := schedule.start_from or recipe.start_from:
+    elif start := recipe.start_from if schedule.start_from is None else schedule.start_from:
         earlier = load_backbone(ModelFolder.find(start))
         if _decoder_of(earlier) == _decoder_of(backbone):
             carry_over(getattr(earlier, "style", None) or nn.Module(), style)
