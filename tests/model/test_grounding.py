@@ -19,6 +19,7 @@ DOG = facts_of(found=["animal"], classes={"dog": 0.99})
         ("Cars are on a road.", facts_of(found=["car"]), facts_of(found=["car"] * 2)),
         ("An empty road runs past.", facts_of(found=["car"]), facts_of(found=[])),
         ("A kite flies over a field.", facts_of(found=[]), facts_of(found=[], classes={"kite": 0.9})),
+        ("A plane is on a road.", *(facts_of(found=[], classes={"airplane": score}) for score in (0.0, 0.9))),
         ("A dog sits in a yard.", facts_of(found=["animal"], classes={"dog": 0.5}), DOG),
         ("A dog sits in a yard.", facts_of("night", found=["animal"], classes={"dog": 0.99}), DOG),
         ("A bus crosses a flooded road.", facts_of(), facts_of("flood")),

@@ -18,7 +18,7 @@ GUESSED = re.compile(
 DROPS = re.compile(r"\b(water drop(let)?s|drop(let)?s of water)\b", re.IGNORECASE)
 # What a decoder tends to invent, and DETR knows well enough to rule out.
 _CHECKED = re.compile(
-    r"\b(umbrella|kite|clock|bench|airplane|surfboard|frisbee|skateboard|fire hydrant|stop sign|traffic light"
+    r"\b(umbrella|kite|clock|bench|(?:air)?plane|surfboard|frisbee|skateboard|fire hydrant|stop sign|traffic light"
     r"|train(?! (station|track|platform)))(e?s)?\b",
     re.IGNORECASE,
 )
@@ -26,7 +26,7 @@ _NOUNS = NAMES | {"vehicle": WORDS["vehicle"]}
 _LEAST_SIGN = 0.2  # of one of those
 _SURE = 0.9  # A thing that the decoder did not see is added from this score on.
 _SURE_SPECIES = 0.85  # From this score on, the packaged detector has the species right nine times in ten.
-_KIN = {"puppy": "dog", "kitten": "cat", "cattle": "cow", "pony": "horse", "lamb": "sheep"}
+_KIN = {"puppy": "dog", "kitten": "cat", "cattle": "cow", "pony": "horse", "lamb": "sheep", "plane": "airplane"}
 _COUNTED = re.compile(rf"\b({'|'.join(NUMBERS[2:])}|several|many|group of|herd of) ", re.IGNORECASE)
 _PLURAL = re.compile(r"([^su]s|people|men|children|cattle)$", re.IGNORECASE)
 _EMPTY = re.compile(r"\b(empty|deserted)\b(?! (plate|bowl|glass|cup|bottle|chair|bench|bed|shelf))", re.IGNORECASE)
@@ -64,7 +64,8 @@ def left_out(text: str, facts: Facts) -> list[str]:
 
 
 def _misnames(text: str, findings: Findings, *, night: bool) -> bool:
-    if any(findings.classes.get(match[1].lower(), 1) < _LEAST_SIGN for match in _CHECKED.finditer(text)):
+    checked = (match[1].lower() for match in _CHECKED.finditer(text))
+    if any(findings.classes.get(_KIN.get(word, word), 1) < _LEAST_SIGN for word in checked):
         return True
     if _EMPTY.search(text) and any(findings.of(kind) for kind in THINGS):
         return True
