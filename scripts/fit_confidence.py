@@ -1,7 +1,6 @@
 """Fits a recipe's [confidence] to judged captions, and says which of them would be withheld.
 
-    python scripts/fit_confidence.py data/judged.jsonl
-    python scripts/fit_confidence.py data/judged.jsonl data/judged-large.jsonl
+    python scripts/fit_confidence.py data/judged.jsonl data/judged-default.jsonl
 
 Each row has a `split`, a `verdict` (good, edit or wrong) and the caption's `signs`, from `raincap.model.confidence`.
 Only the validation rows are fitted. The wrong captions weigh as much as the rest together. The bias is then moved,

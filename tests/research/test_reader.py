@@ -157,7 +157,7 @@ def test_the_joint_stage_learns_from_photos_as_they_came_and_keeps_the_reader(tr
     assert raincap.load(tmp_path).caption(labelled(100)[0]).weather == "fog"
 
 
-def test_the_packaged_recipe_runs_in_one_command_and_resumes(tiny_smolvlm, tiny_dino, tmp_path, capsys):
+def test_the_packaged_models_recipes_each_run_in_one_command_and_resume(tiny_smolvlm, tiny_dino, tmp_path):
     rows = []
     for number in range(18):
         photo, row = labelled(number)
@@ -168,26 +168,31 @@ def test_the_packaged_recipe_runs_in_one_command_and_resumes(tiny_smolvlm, tiny_
         rows.append(row | {"split": "train" if number < 12 else "validation" if number < 15 else "test"})
     (tmp_path / "metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
     save_detr(tmp_path / "detr")
-    changes = [f"backbone.name={tiny_smolvlm}", f"detector={{name='{tmp_path / 'detr'}', side=64}}"]
-    changes += [f"reader={{name='{tiny_dino}', side=28, blocks=[2], feature_size=32, surroundings=true}}"]
-    changes += [f"train.{stage}.size=64" for stage in ("restorer", "match", "source")]
-    changes += ["train.restorer.window=32", "train.match.window=32", "train.match.depths=[1]", "train.joint.sizes=[32]"]
+    scratch = [f"train.{stage}.size=64" for stage in ("restorer", "match", "source")]
+    scratch += ["train.restorer.window=32", "train.match.window=32", "train.match.depths=[1]", "train.joint.sizes=[32]"]
+    packaged = [f"start_from='{tmp_path / 'whole'}'", f"detector={{name='{tmp_path / 'detr'}', side=64}}"]
+    packaged += [f"reader={{name='{tiny_dino}', side=28, blocks=[2], feature_size=32, surroundings=true}}"]
 
-    def train(stage, output, *more):
+    def train(stage, output, *more, recipe="scratch", changes=scratch):
         options = ["--captions", tmp_path / "metadata.jsonl", "--output", tmp_path / output, "--steps", 2, *more]
-        assert run_in_process("train", stage, "packaged", *options, *(f"--set={each}" for each in changes)) == 0
+        options += [f"--set={each}" for each in (f"backbone.name={tiny_smolvlm}", *changes)]
+        assert run_in_process("train", stage, recipe, *options) == 0
         return {file.stem: file.read_bytes() for file in (tmp_path / output).glob("*.safetensors")}
 
     whole = train("all", "whole")
-    assert whole.keys() == {"restorer", "match", "source", "detr", "gate", "detector", "style", "reader"}
+    assert whole.keys() == {"restorer", "match", "source", "gate", "style"}
     assert ModelFolder.open(tmp_path / "whole").manifest.stages["restorer"].photos == 7  # 8 are clean; 1 is held out.
-    assert raincap.load(tmp_path / "whole").caption(labelled(100)[0]).weather
     assert train("match", "whole") == whole  # It leaves what the joint stage made of it.
 
     train("restorer", "paused")
     assert train("match", "paused")["match"] != whole["match"]
     train("joint", "paused", "--minutes", 0)
     assert train("all", "paused") == whole
+
+    final = train("all", "final", recipe="packaged", changes=packaged)
+    assert {stage for stage in final if final[stage] != whole.get(stage)} == {"detr", "detector", "style", "reader"}
+    assert final.keys() > whole.keys()
+    assert raincap.load(tmp_path / "final").caption(labelled(100)[0]).weather
 
 
 def test_a_fault_in_the_last_mix_is_named_before_any_stage_is_trained(train, tmp_path, capsys):

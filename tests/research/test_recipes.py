@@ -23,7 +23,7 @@ from raincap.research.training.recipe import PACKAGED, RestorationWeights, read_
 )
 def test_a_fault_in_a_recipe_is_named(change, named):
     with pytest.raises(DataError, match=named):
-        read_recipe("packaged", [change])
+        read_recipe("scratch", [change])
 
 
 @pytest.mark.parametrize("change", ["seed", "weather.kind=1"])
@@ -73,30 +73,27 @@ def test_steps_caps_every_stage():
     assert {each.steps for each in (stages.target, stages.target.tune, stages.restorer, stages.match)} == {3}
 
 
-def test_the_packaged_recipe_has_the_networks_of_the_packaged_model():
-    manifest, recipe = ModelFolder.find("default").manifest, read_recipe("packaged")
-    assert all(recipe.shape(part) == manifest.shape(part) for part in ("backbone", "restorer", "reader"))
+def test_scratch_makes_the_stages_that_the_packaged_recipe_takes():
+    manifest, scratch, packaged = ModelFolder.find("default").manifest, *map(read_recipe, ("scratch", "packaged"))
+    assert all(scratch.shape(part) == manifest.shape(part) for part in ("backbone", "restorer"))
+    assert all(getattr(scratch.train, stage) or getattr(packaged.train, stage) for stage in manifest.stages)
 
 
-@pytest.mark.parametrize("stage", ["detr", "detector"])
-def test_the_packaged_models_share_the_detector_that_the_recipe_gave(stage):
-    default, large, schedule = (
-        *map(ModelFolder.find, ("default", "large")),
-        getattr(read_recipe("packaged").train, stage),
-    )
-    record = default.manifest.stages[stage]
-    assert record.steps == schedule.steps
-    assert record.recipe == {"seed": 0, "weather": "mixed", **schedule.model_dump(mode="json")}
-    assert default.digest(stage) == large.digest(stage)
-
-
-def test_the_large_model_is_what_its_recipe_gave():
-    manifest, recipe = ModelFolder.find("large").manifest, read_recipe("large")
-    assert all(getattr(recipe, part) == getattr(manifest, part) for part in ModelSettings.model_fields)
+@pytest.mark.parametrize(
+    ("model", "name", "taken"),
+    [
+        ("default", "packaged", {"restorer", "match", "source", "gate"}),
+        ("large", "large", {"restorer", "detr", "gate", "detector"}),
+    ],
+)
+def test_a_packaged_model_is_what_its_recipe_gave(model, name, taken):
+    folder, recipe = ModelFolder.find(model), read_recipe(name)
+    assert all(getattr(recipe, part) == getattr(folder.manifest, part) for part in ModelSettings.model_fields)
     schedules = {stage: schedule for stage, schedule in recipe.train if schedule}
-    assert manifest.stages.keys() - schedules.keys() == {"restorer", "detr", "gate", "detector"}
+    assert folder.manifest.stages.keys() - schedules.keys() == taken
+    assert all(folder.digest(stage) == ModelFolder.find(recipe.start_from).digest(stage) for stage in taken)
     for stage, schedule in schedules.items():
-        record = manifest.stages[stage]
+        record = folder.manifest.stages[stage]
         assert record.steps == schedule.steps
         assert record.recipe == {"seed": recipe.seed, "weather": recipe.weather, **schedule.model_dump(mode="json")}
 

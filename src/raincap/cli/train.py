@@ -34,7 +34,7 @@ def train(
             "source matches with no restorer. target trains an attend-and-tell captioner."
         ),
     ],
-    recipe: RecipeName = "packaged",
+    recipe: RecipeName = "scratch",
     *,
     output: Annotated[Path, typer.Option(metavar="DIR", help="The model folder, shared by all stages.")],
     images: Annotated[
