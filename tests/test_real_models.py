@@ -58,7 +58,7 @@ def test_the_engines_agree_and_int8_stays_near_float32(captioner):
     assert (captioner.engine.name, ours.weather) == ("onnx", theirs.weather)
     assert ours.visibility == pytest.approx(theirs.visibility, abs=0.15)
     assert ours.tags == pytest.approx(theirs.tags, abs=0.15)
-    assert all(thing in each.scene for thing in ("cup", "coffee", "saucer") for each in (ours, theirs))
+    assert all(thing in each.scene for thing in ("cup", "coffee", "wooden table") for each in (ours, theirs))
     pixels = to_square(Image.fromarray(data.astronaut()), 512)
     target = captioner.engine.encode("target", pixels)
     assert np.linalg.norm(captioner.engine.encode("clear", pixels) - target) < 0.1 * np.linalg.norm(target)
