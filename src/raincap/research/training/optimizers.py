@@ -68,8 +68,9 @@ class Muon(Optimizer):
             alike = defaultdict(list)  # Weights of one shape go together, which spares a GPU thousands of calls.
             for weight in group["params"]:
                 if weight.grad is not None:
-                    velocity = self.state[weight].setdefault("velocity", torch.zeros_like(weight))
-                    velocity.lerp_(weight.grad, 1 - group["momentum"])
+                    if "velocity" not in self.state[weight]:
+                        self.state[weight]["velocity"] = torch.zeros_like(weight)
+                    velocity = self.state[weight]["velocity"].lerp_(weight.grad, 1 - group["momentum"])
                     alike[weight.shape].append((weight, weight.grad.lerp(velocity, group["momentum"])))
             for pairs in alike.values():
                 weights, directions = zip(*pairs, strict=True)
