@@ -91,11 +91,17 @@ def test_a_packaged_model_is_what_its_recipe_gave(model, name, taken):
     assert all(getattr(recipe, part) == getattr(folder.manifest, part) for part in ModelSettings.model_fields)
     schedules = {stage: schedule for stage, schedule in recipe.train if schedule}
     assert folder.manifest.stages.keys() - schedules.keys() == taken
-    assert all(folder.digest(stage) == ModelFolder.find(recipe.start_from).digest(stage) for stage in taken)
     for stage, schedule in schedules.items():
         record = folder.manifest.stages[stage]
         assert record.steps == schedule.steps
         assert record.recipe == {"seed": recipe.seed, "weather": recipe.weather, **schedule.model_dump(mode="json")}
+
+
+def test_the_stages_that_a_packaged_model_takes_are_those_of_its_start():
+    default, large = map(ModelFolder.find, ("default", "large"))
+    released = {"restorer": "74da4030", "match": "652e0619", "source": "7d638be8", "gate": "2d9945f9"}  # 0.1.0's
+    assert {stage: default.digest(stage)[:8] for stage in released} == released
+    assert all(large.digest(stage) == default.digest(stage) for stage in ("restorer", "detr", "gate", "detector"))
 
 
 @pytest.mark.parametrize(
