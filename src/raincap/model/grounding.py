@@ -25,7 +25,8 @@ _CHECKED = re.compile(
 _NOUNS = NAMES | {"vehicle": WORDS["vehicle"]}
 _LEAST_SIGN = 0.2  # of one of those
 _SURE = 0.9  # A thing that the decoder did not see is added from this score on.
-_SURE_SPECIES = 0.85  # From this score on, the packaged detector has the species right nine times in ten.
+# From this score on, the packaged detector has the species right nine times in ten on MSCOCO, less often on wildlife.
+_SURE_SPECIES = 0.85
 _KIN = {"puppy": "dog", "kitten": "cat", "cattle": "cow", "pony": "horse", "lamb": "sheep", "plane": "airplane"}
 _COUNTED = re.compile(rf"\b({'|'.join(NUMBERS[2:])}|several|many|group of|herd of) ", re.IGNORECASE)
 _PLURAL = re.compile(r"([^su]s|people|men|children|cattle)$", re.IGNORECASE)
